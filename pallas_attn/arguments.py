@@ -1,0 +1,218 @@
+"""Checks the arguments of a call and brings each into the shape that `Problem` describes."""
+
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_attn import dropout
+from pallas_attn.biases import ALiBi, RelativeBias
+from pallas_attn.problem import Shape
+from pallas_attn.visibility import FAR
+
+
+def _array(name: str, x: Any) -> Any:
+    """NumPy's arrays stay as they are for now: JAX would wrap their 64-bit integers silently."""
+    if isinstance(x, Array | np.ndarray):
+        return x
+    array = jnp.asarray(x) if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x)) else np.asarray(x)
+    if array.dtype.kind in "OUS":
+        raise TypeError(f"{name} must be an array of numbers, got {type(x).__name__}.")
+    return array
+
+
+def _floats(name: str, x: Any, hint: str = "") -> Array:
+    x = _array(name, x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a float dtype, got {x.dtype}.{hint}")
+    return jnp.asarray(x)
+
+
+def _integers(name: str, x: Any) -> Any:
+    x = _array(name, x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype, got {x.dtype}.")
+    return x
+
+
+def _with_rank(name: str, x: Any, target: Shape, axes: str) -> Any:
+    """Adds leading axes of size 1, having checked that `x` broadcasts to `target`."""
+    shape = (1,) * (len(target) - x.ndim) + x.shape
+    if len(shape) != len(target) or any(n not in (1, m) for n, m in zip(shape, target, strict=True)):
+        raise ValueError(f"{name} has shape {x.shape}, which does not broadcast to {axes} = {target}.")
+    return x.reshape(shape)
+
+
+def tensors(query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:
+    q, k, v = _floats("query", query), _floats("key", key), _floats("value", value)
+    shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"query, key and value must share a dtype, got {q.dtype}, {k.dtype} and {v.dtype}.")
+    if min(q.ndim, k.ndim, v.ndim) < 3 or not q.shape[:-3] == k.shape[:-3] == v.shape[:-3]:
+        raise ValueError(f"Expected [*batch, tokens, heads, size] with the same batch axes, got {shapes}.")
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"value must have as many tokens and heads as key, got {shapes}.")
+    if q.shape[-1] != k.shape[-1] or not q.shape[-1]:
+        raise ValueError(f"query and key must have the same, positive head size, got {shapes}.")
+    if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"The {k.shape[-2]} key heads must divide the {q.shape[-2]} query heads, got {shapes}.")
+    return q, k, v
+
+
+def per_head(name: str, x: Any, scores: Shape, dtype: Any) -> Array:
+    x = _floats(name, x)
+    if x.shape != (scores[-3],):
+        raise ValueError(f"{name} must have one value for each query head, shape ({scores[-3]},), got {x.shape}.")
+    return x.astype(dtype).reshape((1,) * (len(scores) - 3) + (-1, 1, 1))
+
+
+def _flatten(bias: Any) -> Iterator[Any]:
+    if isinstance(bias, tuple):
+        for part in bias:
+            yield from _flatten(part)
+    elif isinstance(bias, list):
+        raise TypeError("bias must be an array, ALiBi, RelativeBias or a tuple of them, got a list.")
+    elif bias is not None:
+        yield bias
+
+
+def biases(bias: Any, scores: Shape, dtype: Any) -> tuple[tuple[Array, ...], Array | None, Array | None]:
+    """The bias arrays, the slopes and the table. Biases of one kind and shape are added up."""
+    arrays: dict[Shape, Array] = {}
+    slopes = table = None
+    for part in _flatten(bias):
+        if isinstance(part, ALiBi):
+            more = per_head("ALiBi's slopes", part.slopes, scores, dtype)
+            slopes = more if slopes is None else slopes + more
+        elif isinstance(part, RelativeBias):
+            more = _table(part.table, scores, dtype)
+            table = more if table is None else _widen(table, more).astype(dtype) + _widen(more, table)
+        else:
+            x = _floats("bias", part, " Pass booleans as mask, where True means visible.")
+            x = _readable(_with_rank("bias", x, scores, "[*batch, heads, queries, keys]"), dtype)
+            arrays[x.shape] = arrays[x.shape].astype(dtype) + x if x.shape in arrays else x
+    return tuple(arrays.values()), slopes, table
+
+
+def _readable(x: Array, accumulator: Any) -> Array:
+    return x if x.dtype in (jnp.bfloat16, jnp.float16, jnp.float32) else x.astype(accumulator)
+
+
+def _table(table: Any, scores: Shape, dtype: Any) -> Array:
+    x = _floats("RelativeBias's table", table)
+    if x.ndim != 2 or x.shape[0] != scores[-3] or x.shape[1] % 2 == 0:
+        raise ValueError(f"RelativeBias's table must have shape ({scores[-3]}, 2 * reach + 1), got {x.shape}.")
+    return _readable(x, dtype).reshape((1,) * (len(scores) - 3) + (x.shape[0], 1, x.shape[1]))
+
+
+def _widen(table: Array, other: Array) -> Array:
+    extra = max(other.shape[-1] - table.shape[-1], 0) // 2
+    return jnp.pad(table, [(0, 0)] * (table.ndim - 1) + [(extra, extra)], mode="edge")
+
+
+def mask(x: Any, scores: Shape) -> Array:
+    x = _array("mask", x)
+    if x.dtype != bool:
+        raise TypeError(
+            f"mask must be boolean, with True for visible, got {x.dtype}. "
+            "Pass `mask != 0` for ones and zeros, or pass an additive mask as bias."
+        )
+    return jnp.asarray(_with_rank("mask", x, scores, "[*batch, heads, queries, keys]"))
+
+
+def segments(ids: Any, scores: Shape) -> tuple[Array, Array]:
+    *batch, _, queries, keys = scores
+    is_pair = isinstance(ids, tuple)
+    if (is_pair and len(ids) != 2) or (not is_pair and queries != keys):
+        raise ValueError(
+            f"With {queries} queries and {keys} keys, segment_ids must be a pair (query ids, key ids)"
+            + (f", got a tuple of {len(ids)}." if is_pair else ", got one array.")
+        )
+    pair = []
+    for x, length in zip(ids if is_pair else (ids, ids), (queries, keys), strict=True):
+        x = _integers("segment_ids", x)
+        if x.shape[-1:] != (length,):
+            raise ValueError(f"segment_ids must have shape {(*batch, length)}, got {x.shape}.")
+        pair.append(_with_rank("segment_ids", x, (*batch, length), "[*batch, tokens]"))
+    q, k = _narrow(*pair)
+    return jnp.where(q < 0, -1, q)[..., None, :, None], jnp.where(k < 0, -2, k)[..., None, None, :]
+
+
+def _narrow(q: Any, k: Any) -> tuple[Array, Array]:
+    """Ids as int32. Those that might not fit are replaced by their rank among all the ids."""
+
+    def fits(x: Any) -> bool:
+        if isinstance(x, np.ndarray):
+            return bool(np.array_equal(x, x.astype(np.int32)))
+        return np.can_cast(x.dtype, np.int32)
+
+    if not (fits(q) and fits(k)):
+        xp: Any = np if isinstance(q, np.ndarray) and isinstance(k, np.ndarray) else jnp
+        wide = np.uint64 if xp is np else jax.dtypes.canonicalize_dtype(np.uint64)
+        if any(isinstance(x, np.ndarray) and x.max(initial=0) > np.iinfo(wide).max for x in (q, k)):
+            raise ValueError("segment_ids beyond 32 bits need jax_enable_x64, or NumPy arrays on both sides.")
+        known = xp.sort(xp.concatenate([x.astype(wide).ravel() for x in (q, k)]))
+        q, k = (xp.where(x < 0, -1, xp.searchsorted(known, x.astype(wide))) for x in (q, k))
+    return jnp.asarray(q.astype(np.int32)), jnp.asarray(k.astype(np.int32))
+
+
+def per_row(name: str, x: Any, batch: Shape, least: int, most: int) -> Array:
+    """Integers `[*B]`, clipped to the range in which they make a difference."""
+    x = _with_rank(name, _integers(name, x), batch, "[*batch]")
+    limits = jnp.iinfo(x.dtype)
+    return jnp.asarray(x.clip(max(least, limits.min), min(most, limits.max)).astype(np.int32))[..., None, None, None]
+
+
+def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
+    if not isinstance(is_causal, bool | np.bool_):
+        raise TypeError(f"is_causal must be a Python bool (static under jit), got {is_causal!r}.")
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(s is None or (isinstance(s, numbers.Integral) and s >= 0) for s in sides):
+        raise ValueError(
+            "local_window_size must be a Python integer that is not negative, or a pair (left, right) of them "
+            f"with None for an open side, got {size!r}."
+        )
+    left, right = (None if s is None or s >= FAR else int(s) for s in sides)
+    return left, 0 if is_causal else right
+
+
+def scale(x: Any, head_size: int, rank: int, dtype: Any) -> tuple[float | None, Array | None]:
+    """The scale as a Python number, or else as an operand."""
+    if x is None:
+        return head_size**-0.5, None
+    x = _array("scale", x)
+    if x.shape or not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
+        raise ValueError(f"scale must be one real number, got {x.dtype} of shape {x.shape}.")
+    if isinstance(x, Array):
+        return None, x.astype(dtype).reshape((1,) * rank)
+    if not math.isfinite(x):
+        raise ValueError(f"scale must be finite, got {x}.")
+    return float(x), None
+
+
+def soft_cap(x: Any) -> float | None:
+    if x is not None and not (isinstance(x, numbers.Real) and 0 < float(x) < math.inf):
+        raise ValueError(f"logits_soft_cap must be a positive Python number, or None for no cap, got {x!r}.")
+    return None if x is None else float(x)
+
+
+def dropout_rate(rate: Any) -> float:
+    if not (isinstance(rate, numbers.Real) and 0 <= float(rate) <= 1):
+        raise ValueError(f"dropout_rate must be a Python number from 0 to 1, got {rate!r}.")
+    return float(rate)
+
+
+def noise(rng: Any, broadcast: bool, scores: Shape) -> tuple[Array, Array]:
+    if not isinstance(rng, Array | np.ndarray):
+        raise ValueError(f"A dropout_rate above 0 needs dropout_rng, a key from jax.random.key, got {rng!r}.")
+    is_typed = jnp.issubdtype(rng.dtype, jax.dtypes.prng_key)
+    if rng.ndim != (0 if is_typed else 1) or not (is_typed or rng.dtype == jnp.uint32):
+        raise ValueError(f"dropout_rng must be one key from jax.random.key, got {rng.dtype} of shape {rng.shape}.")
+    *batch, heads = (1,) * (len(scores) - 2) if broadcast else scores[:-2]
+    queries, keys = dropout.noise(jnp.asarray(rng), math.prod(batch), heads, *scores[-2:])
+    return queries.reshape(*batch, heads, scores[-2], 1), keys.reshape((1,) * (len(scores) - 1) + keys.shape)

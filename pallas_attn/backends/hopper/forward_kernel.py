@@ -1,0 +1,155 @@
+"""The forward kernel.
+
+Two things keep the tensor cores busy while a softmax runs: a warpgroup multiplies the previous tile's
+weights by their values during the softmax of the current tile, and the warpgroups take turns to issue.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn import dropout
+from pallas_attn.backends.hopper import memory
+from pallas_attn.backends.hopper.feed import spread_rows
+from pallas_attn.backends.hopper.memory import MATRIX, PER_ROW, ROWS, Ref
+from pallas_attn.backends.hopper.schedule import divide
+from pallas_attn.backends.hopper.worker import Job, Step, Worker, each_step
+from pallas_attn.problem import Normaliser
+from pallas_attn.softmax import Running
+
+
+class Scratch(NamedTuple):
+    outbox: Ref
+    turns: Ref | None  # One barrier for each warpgroup.
+
+
+class State(NamedTuple):
+    total: Array  # The sum of weighted values, without the last tile's.
+    weights: Array  # The last tile's.
+    running: Running
+
+
+def compute(worker: Worker, outputs: tuple[Ref, Normaliser], scratch: Scratch) -> None:
+    p, shared = worker.pipeline, worker.shared
+    out, statistics = outputs
+    if scratch.turns is not None:
+        pl.when(worker.index == 0)(lambda: plgpu.barrier_arrive(scratch.turns.at[0]))
+
+    def run_item(item: Array, steps: Array) -> Array:
+        job = worker.take(item)
+        header, tile = job.header, _RowTile(worker, job, item, steps, scratch.turns)
+        shared.resident.wait(item)
+        total, running = lax.cond(header.count > 0, tile.attend, tile.skip)
+
+        sinks = p.feed.tree.operands.sinks
+        factor, normaliser = running.finish(worker.units(job), None if sinks is None else job.held[sinks])
+        factor *= dropout.gain(p.problem.settings.dropout_rate)
+        row, rows = divide(header.tile, p.key_splits)[1] * p.schedule.rows + header.row, worker.rows_of(header)
+        memory.send(total * spread_rows(factor, total.shape[1]), scratch.outbox.at[worker.index], out, (row, rows, header.head))
+        for ref, vector in zip(statistics, normaliser, strict=True):
+            ref[row, header.head, rows] = vector
+        return steps + header.count
+
+    worker.serve(run_item, jnp.int32(0))
+
+
+@dataclasses.dataclass(frozen=True)
+class _RowTile:
+    worker: Worker
+    job: Job
+    item: Array
+    first_step: Array
+    turns: Ref | None
+
+    def _start(self) -> tuple[Array, Running]:
+        width = self.worker.pipeline.problem.value.shape[-1]
+        zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), PER_ROW)
+        total = plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), MATRIX)
+        return total, Running.start(zeros, fused=self.worker.units(self.job).bounded)
+
+    def skip(self) -> tuple[Array, Running]:
+        self.worker.shared.resident.release(self.item)
+        return self._start()
+
+    def attend(self) -> tuple[Array, Running]:
+        p, shared, header = self.worker.pipeline, self.worker.shared, self.job.header
+        total, running = self._start()
+        shared.first.wait(self.first_step)
+        self._take_turn()
+        products = self._products(self.first_step)
+        running, weights, _ = self._softmax(self.first_step, products, running, p.has_partial_tiles)
+        state = State(total, weights.astype(p.problem.value.dtype), running)
+        self._wait_for_keys(jnp.int32(1))
+        state = each_step(p, header, 1, self._step, state)
+        shared.resident.release(self.item)
+
+        last = self.first_step + header.count - 1
+        shared.second.wait(last)
+        values = shared.second.at(last)["tensor"]
+        total = pl.run_state(lambda total: plgpu.wgmma(total, state.weights, values))(plgpu.ACC.init(state.total))
+        shared.second.release(last)
+        return total, state.running
+
+    def _step(self, i: Array, state: State, partial: bool) -> State:
+        n, values = self.first_step + i, self.worker.shared.second
+        values.wait(n - 1)
+        self._take_turn()
+
+        def overlapped(total: Ref) -> Any:
+            products = self._products(n, then=lambda: plgpu.wgmma(total, state.weights, values.at(n - 1)["tensor"]))
+            results = lax.optimization_barrier(self._softmax(n, products, state.running, partial))
+            # Without a branch here, ptxas moves the wait for the values' matmul above the softmax.
+            self._wait_for_keys(i + 1)
+            return results
+
+        (running, weights, decay), total = _with_accumulator(overlapped, state.total)
+        values.release(n - 1)
+        return State(total * spread_rows(decay, total.shape[1]), weights.astype(state.weights.dtype), running)
+
+    def _products(self, n: Array, then: Any = None) -> Array:
+        """Q·Kᵀ. `then` issues a second matmul, which is left running."""
+        (query,) = self.worker.anchored(n).residents(self.item)
+        key = self.worker.shared.first.at(n)["tensor"]
+
+        def multiply(products: Ref) -> Array:
+            plgpu.wgmma(products, query, key.transpose((1, 0)))
+            if then:
+                then()
+            self._pass_turn()
+            return plgpu.wgmma_accumulator_load(products, wait_n=1 if then else 0)
+
+        return pl.run_scoped(multiply, plgpu.ACC((ROWS, key.shape[0]), jnp.float32))
+
+    def _softmax(self, n: Array, products: Array, running: Running, partial: bool) -> tuple[Running, Array, Array]:
+        worker = self.worker
+        scores, tile, _ = Step(worker, self.job, n, partial).score(products)
+        worker.shared.first.release(n)
+        running, weights, decay = running.absorb(scores.values, worker.units(self.job), worker.spread)
+        return running, dropout.drop(weights, tile, worker.pipeline.problem.settings.dropout_rate), decay
+
+    def _wait_for_keys(self, i: Array) -> None:
+        pl.when(i < self.job.header.count)(lambda: self.worker.shared.first.wait(self.first_step + i))
+
+    def _take_turn(self) -> None:
+        if self.turns is not None:
+            plgpu.barrier_wait(self.turns.at[self.worker.index])
+
+    def _pass_turn(self) -> None:
+        if self.turns is not None:
+            following = jnp.where(self.worker.index + 1 < self.turns.shape[0], self.worker.index + 1, 0)
+            plgpu.barrier_arrive(self.turns.at[following])
+
+
+def _with_accumulator(body: Any, initial: Array) -> tuple[Any, Array]:
+    """`body(accumulator)`, and the accumulator's value once its matmuls have finished."""
+
+    def scoped(accumulator: Ref) -> tuple[Any, Array]:
+        accumulator[...] = initial
+        return body(accumulator), accumulator[...]
+
+    return pl.run_scoped(scoped, plgpu.ACC(initial.shape, jnp.float32))

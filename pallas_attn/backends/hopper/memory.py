@@ -1,0 +1,106 @@
+"""Shared memory: tile types, rings of buffers between warpgroups, and stores to global memory."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.problem import Index, round_up
+
+type Ref = Any
+
+ROWS = 64  # Of each warpgroup: the height of a wgmma.
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW = MATRIX.reduce(1)
+PER_COLUMN = MATRIX.reduce(0)
+CAPACITY = 227 * 1024 - 512  # Less room for the barriers.
+
+
+def swizzle_for(width: int, dtype: Any) -> int:
+    return math.gcd(width * jnp.dtype(dtype).itemsize, 128)
+
+
+def tiles(shape: tuple[int, ...], dtype: Any, swizzle: int | None = None) -> Any:
+    """Matrices in the layout that TMA writes and wgmma reads."""
+    swizzle = swizzle or swizzle_for(shape[-1], dtype)
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+def size_of(scratch: Any) -> int:
+    buffers = (x for x in jax.tree.leaves(scratch) if not isinstance(x, plgpu.Barrier))
+    return sum(round_up(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize, 1024) for x in buffers)
+
+
+def span(start: Index, size: int, multiple: int | None = None) -> Any:
+    return pl.ds(pl.multiple_of(start, multiple or size), size)
+
+
+class Ring(NamedTuple):
+    """Buffers that are filled and consumed in turn. Each side counts its uses and passes the count as `n`."""
+
+    slots: Any
+    filled: Ref
+    freed: Ref
+
+    @staticmethod
+    def allocate(slots: Any, depth: int, *, writes: int, readers: int) -> "Ring":
+        return Ring(
+            slots,
+            plgpu.Barrier(num_arrivals=writes, num_barriers=depth),
+            plgpu.Barrier(num_arrivals=readers, num_barriers=depth),
+        )
+
+    def slot(self, n: Index) -> Index:
+        depth = self.filled.shape[0]
+        return n & (depth - 1) if depth & (depth - 1) == 0 else lax.rem(n, jnp.int32(depth))
+
+    def at(self, n: Index) -> Any:
+        slot = self.slot(n)
+        return jax.tree.map(lambda ref: ref.at[slot], self.slots, is_leaf=lambda x: hasattr(x, "at"))
+
+    def open(self) -> None:
+        """Each reader frees every slot once at the start, so the writer never has a special first round."""
+        for slot in range(self.filled.shape[0]):
+            plgpu.barrier_arrive(self.freed.at[slot])
+
+    def acquire(self, n: Index) -> tuple[Any, Ref]:
+        """Waits for a slot to be free. Returns it and the barrier that each write must arrive on."""
+        plgpu.barrier_wait(self.freed.at[self.slot(n)])
+        return self.at(n), self.filled.at[self.slot(n)]
+
+    def wait(self, n: Index) -> None:
+        plgpu.barrier_wait(self.filled.at[self.slot(n)])
+
+    def release(self, n: Index) -> None:
+        plgpu.barrier_arrive(self.freed.at[self.slot(n)])
+
+
+def send(value: Array, through: Ref, target: Ref, index: tuple[Any, ...], column: Index = 0, add: bool = False) -> None:
+    """Stores or adds a warpgroup's tile at `target[*index, column:]`, in pieces as wide as the buffer it goes through."""
+    width = through.shape[-1]
+    for start in range(0, value.shape[1], width):
+        size = min(width, value.shape[1] - start)
+        piece = through if size == width else through.at[:, :size]
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        piece[...] = value[:, start : start + size].astype(through.dtype)
+        plgpu.commit_smem()
+        columns = span(column + start, size, math.gcd(width, value.shape[1]))
+        plgpu.copy_smem_to_gmem(piece, target.at[(*index, columns)], reduction_op="add" if add else None)
+
+
+def zero_from(tile: Ref, first_row: Array, swizzle: int) -> None:
+    """Zeroes the last rows of a tile, in pieces that fit the loader's few registers."""
+    width = swizzle // 2
+
+    @pl.loop(first_row >> 6, jnp.int32(tile.shape[0] // ROWS))
+    def _(block: Array) -> None:
+        @pl.loop(jnp.int32(0), jnp.int32(tile.shape[1] // width))
+        def _(part: Array) -> None:
+            piece = tile.at[span(block * ROWS, ROWS), span(part * width, width)]
+            row = plgpu.broadcasted_iota(jnp.int32, piece.shape, 0, layout=MATRIX)
+            piece[...] = jnp.where(row < first_row - block * ROWS, plgpu.load(piece, layout=MATRIX), 0)

@@ -1,0 +1,122 @@
+"""The forward and backward pass as one JAX primitive.
+
+A primitive lets the back end be chosen when the platform is known, so that no other is ever traced,
+and lets `vmap` become one more batch axis of a single launch.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from pallas_attn import dispatch
+from pallas_attn.problem import Gradients, Normaliser, Problem, Upstream, Wanted
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The static half of a pass. Its arguments are `(problem,)` or `(problem, upstream, d_out)`."""
+
+    arguments: Any  # Their tree structure.
+    wanted: Wanted | None  # `None` in the forward pass.
+
+    def results(self, leaves: Sequence[Any]) -> Any:
+        """The shapes and dtypes of the results."""
+        problem, wanted = self.arguments.unflatten(leaves)[0], self.wanted
+        like = jax.ShapeDtypeStruct
+        if wanted is None:
+            statistic = like(problem.statistic_shape, problem.accumulator)
+            return like(problem.out_shape, problem.query.dtype), Normaliser(statistic, statistic)
+
+        def gradient(operand: Any, is_wanted: bool = True) -> Any:
+            return like(wanted.shape_for(problem, operand), problem.accumulator) if is_wanted else None
+
+        return Gradients(
+            *(like(x.shape, x.dtype) for x in (problem.query, problem.key, problem.value)),  # type: ignore[arg-type]
+            biases=tuple(gradient(problem.operands.biases[i]) for i in wanted.biases),
+            slopes=gradient(problem.operands.slopes, wanted.slopes),
+            table=gradient(problem.table, wanted.table),
+            scale=gradient(problem.operands.scale, wanted.scale),
+        )
+
+    def run(self, platform: str, *leaves: Array) -> list[Array]:
+        arguments = self.arguments.unflatten(leaves)
+        backend, target = dispatch.backend_for(arguments[0], platform)
+        if self.wanted is None:
+            return jax.tree.leaves(backend.forward(*arguments, target))
+        return jax.tree.leaves(backend.backward(*arguments, self.wanted, target))
+
+
+def forward(problem: Problem) -> tuple[Array, Normaliser]:
+    return _bind((problem,), None)
+
+
+def backward(problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted) -> Gradients:
+    return _bind((problem, upstream, d_out), wanted)
+
+
+def varying_axes(x: Any) -> frozenset[str]:
+    """The axes of an enclosing `shard_map` along which `x` differs."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _bind(arguments: tuple[Any, ...], wanted: Wanted | None) -> Any:
+    leaves, tree = jax.tree.flatten(arguments)
+    call = Call(tree, wanted)
+    return jax.tree.structure(call.results(leaves)).unflatten(attention_p.bind(*leaves, call=call))
+
+
+def _result_types(*types: Any, call: Call) -> list[Any]:
+    varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
+    like = types[0].update(weak_type=False, manual_axis_type=types[0].manual_axis_type.update(varying=varying))
+    return [like.update(shape=x.shape, dtype=x.dtype) for x in jax.tree.leaves(call.results(types))]
+
+
+def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> tuple[list[Array], list[int]]:
+    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+    leaves = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves, axes, strict=True)]
+    problem, *rest = call.arguments.unflatten(leaves)
+
+    def full(x: Array) -> Array:
+        return jnp.broadcast_to(x, (size, *x.shape[1:]))
+
+    problem = dataclasses.replace(problem, query=full(problem.query), key=full(problem.key), value=full(problem.value))
+    wanted = call.wanted and dataclasses.replace(call.wanted, mapped_axes=call.wanted.mapped_axes + 1)
+    results = jax.tree.leaves(_bind((problem, *jax.tree.map(full, rest)), wanted))
+    return results, [0] * len(results)
+
+
+def _no_derivative(*_: Any, call: Call) -> Any:
+    raise NotImplementedError(
+        "pallas_attn's fused passes have first derivatives in reverse mode only. "
+        "For second derivatives or forward mode, pass implementation='reference'."
+    )
+
+
+def _lower(ctx: Any, *leaves: Any, call: Call) -> Any:
+    (platform,) = ctx.platforms or ctx.module_context.platforms
+    return mlir.lower_fun(functools.partial(call.run, platform))(ctx, *leaves)
+
+
+attention_p = Primitive("pallas_attn")
+attention_p.multiple_results = True
+attention_p.def_abstract_eval(_result_types)
+
+
+@attention_p.def_impl
+def _run_eagerly(*leaves: Array, call: Call) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(*leaves, call=call)
+
+
+_compiled = jax.jit(attention_p.bind, static_argnames="call")
+batching.primitive_batchers[attention_p] = _batch
+ad.primitive_jvps[attention_p] = _no_derivative
+for _platform in (None, "cpu", "cuda"):  # Named platforms get a branch each when several are exported at once.
+    mlir.register_lowering(attention_p, _lower, platform=_platform)

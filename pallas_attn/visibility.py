@@ -1,0 +1,82 @@
+"""Who sees whom. These functions run both inside kernels and outside, on tiles in either orientation."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_attn.problem import Index, Operands, Settings
+
+FAR = 2**30  # Past any position, with room left to add one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Band:
+    """Causality, windows and lengths together: each row sees one run of columns."""
+
+    shift: Any  # Row r stands level with column r + shift.
+    before: int | None
+    after: int | None
+    row_limit: Any
+    column_limit: Any
+
+    @staticmethod
+    def of(operands: Operands, settings: Settings, transposed: bool, ends: tuple[int | None, int | None]) -> "Band":
+        """Rows are queries, or keys if `transposed`. `ends` is T and S, each where tiles overhang it."""
+        lengths = operands.query_lengths, operands.key_lengths
+        queries, keys = (end if length is None else length for length, end in zip(lengths, ends, strict=True))
+        offset = 0 if operands.offset is None else operands.offset
+        if transposed:
+            return Band(0 - offset, settings.right, settings.left, keys, queries)
+        return Band(offset, settings.left, settings.right, queries, keys)
+
+    def span(self, rows: Array) -> tuple[Array | None, Array | None]:
+        """The first and last column that each row sees, or `None` for a side that no rule limits."""
+        first = None if self.before is None else rows + (self.shift - self.before)
+        last = None if self.after is None else rows + (self.shift + self.after)
+        if last is None and (self.column_limit is not None or self.row_limit is not None):
+            last = rows * 0 + FAR
+        if last is not None and self.column_limit is not None:
+            last = jnp.minimum(last, self.column_limit - 1)
+        if last is not None and self.row_limit is not None:
+            last = jnp.where(rows < self.row_limit, last, jnp.int32(-1))
+        return first, last
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """Where a tile lies. Its columns are `origin + steps`.
+
+    A kernel puts the part that differs between lanes into `origin`, so that `steps` compiles to
+    immediates and a mask costs one comparison for each score.
+    """
+
+    band: Band
+    rows: Array
+    origin: Index
+    steps: Array
+    spread: Callable[[Array], Array]  # Repeats one number for each row along the columns.
+
+    def distance(self, dtype: Any) -> Array:
+        """|key position - query position|. Integers carry the large part, so it is exact at any position."""
+        level = self.spread(self.rows + self.band.shift)
+        return abs((self.origin - level).astype(dtype) + self.steps.astype(dtype))
+
+
+def visible(frame: Frame, tile: Operands) -> Array | None:
+    """Which scores of a tile count, or `None` if there is no rule."""
+    first, last = frame.band.span(frame.rows)
+    rules = []
+    if first is not None:
+        rules.append(frame.steps >= frame.spread(first) - frame.origin)
+    if last is not None:
+        rules.append(frame.steps <= frame.spread(last) - frame.origin)
+    if tile.query_segments is not None:
+        rules.append(tile.query_segments == tile.key_segments)
+    if tile.mask is not None:
+        rules.append(tile.mask)
+    return functools.reduce(operator.and_, rules) if rules else None
