@@ -110,7 +110,7 @@ class _RowTile:
         if outbox is not None:
             worker.shared.resident.release(self.item)
         for target, accumulator, factor in results:
-            through = worker.residents(self.item)[0] if outbox is None else outbox.at[worker.index]
+            through = [worker.residents(self.item)[0]] if outbox is None else memory.panels_of(outbox, worker.index)
             index = header.row, worker.rows_of(header), divide(header.head, p.problem.heads // target.shape[2])[0]
             # Float32 results are scaled by the caller. dK and dV are then sums over parts of a group.
             value = accumulator[...] if is_wide else accumulator[...] * factor
@@ -128,16 +128,23 @@ class _RowTile:
         shared.second.wait(n)
         column = step.column
 
+        X = settings.tuning.backward.x
+        early = "early" in X and self.d_values is not None
+
         def differentiate(products: Ref, d_weights: Ref | None) -> tuple[Array, Array | None, Sums]:
             plgpu.wgmma(products, residents[0], first.transpose((1, 0)))
             if d_weights is not None:
                 plgpu.wgmma(d_weights, residents[1], second.transpose((1, 0)))
             x, tile, frame = step.score(plgpu.wgmma_accumulator_load(products, wait_n=int(d_weights is not None)))
             weights = scores.weights(x, step.read(upstream._replace(delta=None)), worker.units(job))
+            if d_weights is not None and not early and "nopin" not in X:
+                weights = memory.pin(weights, shared.jobs, n)
             kept = dropout.drop(weights, tile, settings.dropout_rate).astype(first.dtype)
+            if early:
+                plgpu.wgmma(self.d_values, kept, second)
             if d_weights is None:
                 return kept, None, sums
-            d_products = plgpu.wgmma_accumulator_load(d_weights, wait_n=0)
+            d_products = plgpu.wgmma_accumulator_load(d_weights, wait_n=int(early))
             if self.d_values is None:
                 shared.second.release(n)
             delta = step.read(upstream.delta)
@@ -151,7 +158,7 @@ class _RowTile:
 
         tile = plgpu.ACC((ROWS, first.shape[0]), jnp.float32)
         weights, d_products, sums = pl.run_scoped(differentiate, tile, None if self.d_rows is None else tile)
-        if self.d_values is not None:
+        if self.d_values is not None and not early:
             plgpu.wgmma(self.d_values, weights, second)
         if self.outputs.columns is not None:
             self._keys_and_queries(step, column, d_products, first)
@@ -198,7 +205,7 @@ class _RowTile:
         exchange.release(n)
         if not late:
             worker.shared.second.release(n)
-        memory.send(d_query, self.scratch.wide_outbox.at[worker.index], self.outputs.columns, index, start, add=True)
+        memory.send(d_query, memory.panels_of(self.scratch.wide_outbox, worker.index), self.outputs.columns, index, start, add=True)
         if not late:
             plgpu.wgmma_wait(0)
             worker.shared.first.release(n)
@@ -210,7 +217,7 @@ class _RowTile:
             if p.problem.settings.reproducible:
                 plgpu.wait_smem_to_gmem(0)  # Earlier sums into the same place finish first.
             where = slab(outer, p.problem.batch, header.row, header.head), *index
-            memory.send(d_scores, self.scratch.wide_outbox.at[worker.index], target, where, column, add=True)
+            memory.send(d_scores, memory.panels_of(self.scratch.wide_outbox, worker.index), target, where, column, add=True)
 
         for target, outer in zip(self.outputs.biases, self.outer.biases, strict=True):
             add(target, outer, (worker.rows_of(header),), column)

@@ -101,8 +101,8 @@ class _Pass:
                 )
                 exchange = memory.tiles((depths.resident, rows, columns), dtype, swizzle)
                 yield pipeline, Scratch(
-                    tiling.outbox(rows, width, math.gcd(*sizes), dtype) if width and not is_wide else None,
-                    tiling.outbox(rows, min(max(wide_sizes), max(width, 32), 64), math.gcd(*wide_sizes), jnp.float32) if wide_sizes else None,
+                    memory.outbox(rows // ROWS, width, math.gcd(*sizes), dtype) if width and not is_wide else None,
+                    memory.outbox(rows // ROWS, min(max(wide_sizes), max(width, 32), 64), math.gcd(*wide_sizes), jnp.float32) if wide_sizes else None,
                     Ring.allocate(exchange, depths.resident, writes=2, readers=2) if self.fused else None,
                 )
 

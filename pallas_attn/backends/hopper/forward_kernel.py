@@ -50,7 +50,7 @@ def compute(worker: Worker, outputs: tuple[Ref, Normaliser], scratch: Scratch) -
         factor, normaliser = running.finish(worker.units(job), None if sinks is None else job.held[sinks])
         factor *= dropout.gain(p.problem.settings.dropout_rate)
         row, rows = divide(header.tile, p.key_splits)[1] * p.schedule.rows + header.row, worker.rows_of(header)
-        memory.send(total * spread_rows(factor, total.shape[1]), scratch.outbox.at[worker.index], out, (row, rows, header.head))
+        memory.send(total * spread_rows(factor, total.shape[1]), memory.panels_of(scratch.outbox, worker.index), out, (row, rows, header.head))
         for ref, vector in zip(statistics, normaliser, strict=True):
             ref[row, header.head, rows] = vector
         return steps + header.count
@@ -81,7 +81,7 @@ class _RowTile:
         total, running = self._start()
         shared.first.wait(self.first_step)
         self._take_turn()
-        products = self._products(self.first_step)
+        products = pl.run_scoped(self._first_products, plgpu.ACC((ROWS, p.grid.columns)))
         running, weights, _ = self._softmax(self.first_step, products, running, p.has_partial_tiles)
         state = State(total, weights.astype(p.problem.value.dtype), running)
         self._wait_for_keys(jnp.int32(1))
@@ -100,30 +100,29 @@ class _RowTile:
         values.wait(n - 1)
         self._take_turn()
 
-        def overlapped(total: Ref) -> Any:
-            products = self._products(n, then=lambda: plgpu.wgmma(total, state.weights, values.at(n - 1)["tensor"]))
-            results = lax.optimization_barrier(self._softmax(n, products, state.running, partial))
+        def overlapped(products: Ref, total: Ref) -> Any:
+            total[...] = state.total
+            self._issue(n, products)
+            plgpu.wgmma(total, state.weights, values.at(n - 1)["tensor"])
+            self._pass_turn()
+            results = self._softmax(n, plgpu.wgmma_accumulator_load(products, wait_n=1), state.running, partial)
+            results = lax.optimization_barrier(results)
             # Without a branch here, ptxas moves the wait for the values' matmul above the softmax.
             self._wait_for_keys(i + 1)
-            return results
+            return *results, total[...]
 
-        (running, weights, decay), total = _with_accumulator(overlapped, state.total)
+        running, weights, decay, total = pl.run_scoped(overlapped, plgpu.ACC(state.weights.shape), plgpu.ACC(state.total.shape))
         values.release(n - 1)
         return State(total * spread_rows(decay, total.shape[1]), weights.astype(state.weights.dtype), running)
 
-    def _products(self, n: Array, then: Any = None) -> Array:
-        """Q·Kᵀ. `then` issues a second matmul, which is left running."""
+    def _issue(self, n: Array, products: Ref) -> None:
         (query,) = self.worker.anchored(n).residents(self.item)
-        key = self.worker.shared.first.at(n)["tensor"]
+        plgpu.wgmma(products, query, self.worker.shared.first.at(n)["tensor"].transpose((1, 0)))
 
-        def multiply(products: Ref) -> Array:
-            plgpu.wgmma(products, query, key.transpose((1, 0)))
-            if then:
-                then()
-            self._pass_turn()
-            return plgpu.wgmma_accumulator_load(products, wait_n=1 if then else 0)
-
-        return pl.run_scoped(multiply, plgpu.ACC((ROWS, key.shape[0]), jnp.float32))
+    def _first_products(self, products: Ref) -> Array:
+        self._issue(self.first_step, products)
+        self._pass_turn()
+        return products[...]
 
     def _softmax(self, n: Array, products: Array, running: Running, partial: bool) -> tuple[Running, Array, Array]:
         worker = self.worker
@@ -143,13 +142,3 @@ class _RowTile:
         if self.turns is not None:
             following = jnp.where(self.worker.index + 1 < self.turns.shape[0], self.worker.index + 1, 0)
             plgpu.barrier_arrive(self.turns.at[following])
-
-
-def _with_accumulator(body: Any, initial: Array) -> tuple[Any, Array]:
-    """`body(accumulator)`, and the accumulator's value once its matmuls have finished."""
-
-    def scoped(accumulator: Ref) -> tuple[Any, Array]:
-        accumulator[...] = initial
-        return body(accumulator), accumulator[...]
-
-    return pl.run_scoped(scoped, plgpu.ACC(initial.shape, jnp.float32))

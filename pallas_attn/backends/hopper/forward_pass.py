@@ -77,4 +77,4 @@ def _candidates(problem: Problem, folding: Folding, target: Target) -> Iterator[
                 folded, grid, feed, strip, (tensors[0],), (tensors[1], tensors[2]._replace(clean=True)), depths, schedule,
                 peeled=True, key_splits=splits, folded_tokens=problem.queries if folding.heads > 1 else 0,
             )
-            yield pipeline, forward_kernel.Scratch(tiling.outbox(rows, width, size, dtype), turns)
+            yield pipeline, forward_kernel.Scratch(memory.outbox(rows // ROWS, width, size, dtype), turns)

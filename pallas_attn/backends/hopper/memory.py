@@ -1,5 +1,6 @@
 """Shared memory: tile types, rings of buffers between warpgroups, and stores to global memory."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -80,17 +81,34 @@ class Ring(NamedTuple):
         plgpu.barrier_arrive(self.freed.at[self.slot(n)])
 
 
-def send(value: Array, through: Ref, target: Ref, index: tuple[Any, ...], column: Index = 0, add: bool = False) -> None:
-    """Stores or adds a warpgroup's tile at `target[*index, column:]`, in pieces as wide as the buffer it goes through."""
-    width = through.shape[-1]
-    for start in range(0, value.shape[1], width):
-        size = min(width, value.shape[1] - start)
-        piece = through if size == width else through.at[:, :size]
+def outbox(warpgroups: int, width: int, granule: int, dtype: Any) -> Any:
+    """Panels, `width` wide in all for each warpgroup, for sending tiles whose widths are multiples of `granule`."""
+    panel = swizzle_for(math.gcd(width, granule), dtype) // jnp.dtype(dtype).itemsize
+    return tiles((warpgroups, width // panel, ROWS, panel), dtype)
+
+
+def panels_of(outbox: Ref, warpgroup: Array) -> list[Ref]:
+    return [outbox.at[warpgroup, i] for i in range(outbox.shape[1])]
+
+
+def send(value: Array, panels: list[Ref], target: Ref, index: tuple[Any, ...], column: Index = 0, add: bool = False) -> None:
+    """Stores or adds a warpgroup's tile at `target[*index, column:]`, as many panels at a time as there are."""
+    width = panels[0].shape[1]
+    for starts in itertools.batched(range(0, value.shape[1], width), len(panels)):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        piece[...] = value[:, start : start + size].astype(through.dtype)
+        for panel, start in zip(panels, starts, strict=False):
+            panel[...] = value[:, start : start + width].astype(panel.dtype)
         plgpu.commit_smem()
-        columns = span(column + start, size, math.gcd(width, value.shape[1]))
-        plgpu.copy_smem_to_gmem(piece, target.at[(*index, columns)], reduction_op="add" if add else None)
+        for panel, start in zip(panels, starts, strict=False):
+            window = target.at[*index, span(column + start, width)]
+            plgpu.copy_smem_to_gmem(panel, window, commit_group=start == starts[-1], reduction_op="add" if add else None)
+
+
+def pin[T](values: T, ring: Ring, n: Array) -> T:
+    """Has `values` computed before the next wait for a matmul. ptxas hoists such waits, but not across a branch."""
+    values = lax.optimization_barrier(values)
+    pl.when(lax.optimization_barrier(n) < 0)(lambda: ring.wait(n))  # Never taken.
+    return values
 
 
 def zero_from(tile: Ref, first_row: Array, swizzle: int) -> None:

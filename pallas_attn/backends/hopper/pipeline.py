@@ -141,6 +141,8 @@ class Pipeline:
     @property
     def registers(self) -> tuple[int, int]:
         """For the loader and for each computing warpgroup, out of 512 (504 if there are three in all)."""
+        if self.warpgroups == 2 and not self.cleans:
+            return 24, 240
         return {1: (56, 248), 2: (40, 232), 3: (32, 160)}[self.warpgroups]
 
     def inputs(self, kinds: plan.Kinds) -> Global:

@@ -96,11 +96,6 @@ def buffering(tuning: Tiles, size: int, dtype: Any, decoding: bool = False, in_p
         yield Depths(1, 2, 1, 1), 0
 
 
-def outbox(rows: int, width: int, granule: int, dtype: Any) -> Any:
-    """A buffer for each warpgroup, through which tiles whose widths are multiples of `granule` leave."""
-    return memory.tiles((rows // ROWS, ROWS, width), dtype, memory.swizzle_for(math.gcd(width, granule), dtype))
-
-
 def schedule(
     feed: Feed, problem: Problem, heads: int, tiles: int, sharing: int, target: Target, added: Sequence[Shape] = ()
 ) -> Schedule:

@@ -193,7 +193,7 @@ def launch(
         thread_name="warpgroup",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(
-            approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+            approx_math=True, reduction_scratch_bytes=0, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
     )(pipeline.inputs(kinds))
     return tree.unflatten(results[i] if i in fresh else jax.freeze(updated[i]) for i in range(len(leaves)))
