@@ -1,0 +1,5 @@
+import sys
+
+from models.commands import main
+
+sys.exit(main())

@@ -1,0 +1,26 @@
+"""Options that several commands share."""
+
+import argparse
+from typing import Any
+
+import jax
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--implementation", help="of attention, such as hopper, xla or reference (default: the fastest)"
+    )
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="(default: bfloat16 on a GPU, otherwise float32)"
+    )
+
+
+def runtime(arguments: argparse.Namespace) -> dict[str, Any]:
+    dtype = arguments.dtype or ("bfloat16" if jax.default_backend() == "gpu" else "float32")
+    return {"dtype": dtype, "implementation": arguments.implementation}

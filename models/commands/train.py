@@ -1,0 +1,90 @@
+"""Train a decoder on text packed into rows."""
+
+import argparse
+import math
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+from models import text, training
+from models.architectures import Decoder
+from models.commands import options
+from models.config import Config
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="*", help="UTF-8 text, split at blank lines (default: Python's reference)")
+    for name, default, meaning in [
+        ("steps", 200, "updates of the weights"),
+        ("batch", 8, "rows in a step"),
+        ("length", 128, "tokens in a row"),
+        ("layers", 2, "of a new model"),
+        ("heads", 4, "of a new model, each of 32 features"),
+        ("devices", 1, "to split each batch over"),
+    ]:
+        parser.add_argument(f"--{name}", type=options.positive, default=default, help=f"{meaning} (default: {default})")
+    parser.add_argument("--learning-rate", type=float, help="at its peak (default: 3e-3)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--against", metavar="IMPLEMENTATION", help="repeat the run on this one, such as reference")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loss curves, as .png, .svg or .pdf")
+    options.add_runtime(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    model, documents = _new_model(arguments), [text.byte_tokens(part) for part in text.paragraphs(arguments.files)]
+    rows = text.pack(documents, arguments.length)
+    mesh = jax.make_mesh((arguments.devices,), ("rows",)) if arguments.devices > 1 else None
+    optimizer = training.adamw(arguments.learning_rate or 3e-3, arguments.steps)
+    curves = []
+    for implementation in [arguments.implementation, *filter(None, [arguments.against])]:
+        name, batches = implementation or "default", text.batches(rows, arguments.batch, arguments.seed)
+        variant = model.replace(implementation=implementation)
+        _, losses = training.train(variant, batches, arguments.steps, optimizer=optimizer, mesh=mesh)
+        print(f"{name}: loss {losses[0]:.4f} at step 1, {losses[-1]:.4f} at step {len(losses)}")
+        curves.append((name, losses))
+    if arguments.against:
+        (_, first), (_, second) = curves
+        print(f"largest difference in loss: {np.abs(np.subtract(first, second)).max():.2e}")
+    if arguments.plot:
+        _plot(curves, arguments.plot)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """What would otherwise fail, or be found useless, only after the run."""
+    if arguments.length < 2:
+        raise ValueError("--length must be at least 2: one token to read and one to predict.")
+    if arguments.learning_rate is not None and not 0 < arguments.learning_rate < math.inf:
+        raise ValueError(f"--learning-rate must be a positive number, got {arguments.learning_rate}.")
+    if arguments.devices > jax.device_count():
+        raise ValueError(f"--devices is {arguments.devices}, but JAX sees {jax.device_count()}.")
+    if (plot := arguments.plot) and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
+        raise ValueError(f"--plot must be a .png, .svg or .pdf file in a folder that exists, got {plot}.")
+
+
+def _new_model(arguments: argparse.Namespace) -> Decoder:
+    heads = arguments.heads
+    config = Config(
+        vocab_size=text.BYTE_VOCAB_SIZE,
+        width=32 * heads,
+        mlp_width=96 * heads,
+        layers=arguments.layers,
+        heads=heads,
+        kv_heads=heads // math.gcd(heads, 2),
+        head_size=32,
+        **options.runtime(arguments),
+    )
+    return Decoder(config, rngs=nnx.Rngs(arguments.seed))
+
+
+def _plot(curves: list[tuple[str, list[float]]], path: Path) -> None:
+    from matplotlib.figure import Figure  # Slow to import, and most runs draw nothing.
+
+    figure = Figure(layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="loss (nats per token)")
+    for (name, losses), style in zip(curves, ["-", "--"], strict=False):
+        axes.plot(range(1, len(losses) + 1), losses, style, label=name)
+    axes.legend()
+    figure.savefig(path)

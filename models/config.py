@@ -1,0 +1,136 @@
+"""Everything that tells one model from another, apart from its weights."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import pallas_attn
+
+Positions = Literal["rotary", "learned", "alibi", "t5", "fire"]
+Norm = Literal["rms", "layer"]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """Frequencies are divided by `factor`: all of them, or as in Llama 3 only those with long waves."""
+
+    theta: float = 10_000.0
+    factor: float = 1.0
+    blended_wavelengths: tuple[float, float] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """Switch's sparse layers. An expert takes the first `capacity` tokens of a document that choose it."""
+
+    count: int
+    capacity: int
+    encoder_layers: tuple[int, ...]
+    decoder_layers: tuple[int, ...]
+    router_bias: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """The defaults describe a Llama. `Config.t5` describes a T5."""
+
+    vocab_size: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    head_size: int
+    kv_heads: int | None = None
+    decoder_layers: int | None = None
+
+    positions: Positions = "rotary"
+    rotary: Rotary = Rotary()
+    max_positions: int = 512  # Rows in the table of learned positions.
+    padding_token: int | None = None  # RoBERTa numbers its positions from one past this id.
+    buckets: int = 32
+    max_distance: int = 128
+
+    scale_scores: bool = True
+    scale_by_layer: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    activation: str = "silu"
+    gated: bool = True
+    experts: Experts | None = None
+    norm: Norm = "rms"
+    norm_epsilon: float = 1e-6
+    post_norm: bool = False
+    embedding_norm: bool = False
+
+    token_types: int = 0
+    labels: int = 0
+    tied: bool = True
+    scale_output: bool = False
+    start_token: int = 0
+    end_tokens: tuple[int, ...] = ()
+
+    dtype: Any = jnp.float32
+    param_dtype: Any = jnp.float32
+    implementation: str | None = None
+    attention_fn: Callable[..., Array] = pallas_attn.dot_product_attention
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "width", "mlp_width", "layers", "heads", "head_size", "key_heads"):
+            if not isinstance(size := getattr(self, name), int) or size < 1:
+                raise ValueError(f"{name} must be a positive integer, got {size!r}.")
+        choices = {
+            "positions": typing.get_args(Positions),
+            "norm": typing.get_args(Norm),
+            "activation": (*ACTIVATIONS,),
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"Unsupported {name} {getattr(self, name)!r}; the choices are {', '.join(allowed)}.")
+        if self.heads % self.key_heads:
+            raise ValueError(f"kv_heads must divide heads, got {self.kv_heads} and {self.heads}.")
+        if self.positions == "rotary" and self.head_size % 2:
+            raise ValueError(f"Rotary positions need an even head_size, got {self.head_size}.")
+        for name in ("dtype", "param_dtype"):
+            # One spelling, so that equal configurations share their compiled code.
+            object.__setattr__(self, name, dtype := jnp.dtype(getattr(self, name)))
+            if not jnp.issubdtype(dtype, jnp.floating):
+                raise ValueError(f"{name} must be a float type such as float32 or bfloat16, got {dtype}.")
+
+    @classmethod
+    def t5(cls, **settings: Any) -> Self:
+        t5: dict[str, Any] = {
+            "positions": "t5",
+            "scale_scores": False,
+            "activation": "relu",
+            "gated": False,
+            "scale_output": True,
+        }
+        return cls(**t5 | settings)
+
+    @property
+    def key_heads(self) -> int:
+        return self.heads if self.kv_heads is None else self.kv_heads
+
+    @property
+    def dtypes(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "param_dtype": self.param_dtype}
+
+    @property
+    def precision(self) -> jax.lax.Precision | None:
+        """A GPU would otherwise multiply float32 with ten bits of mantissa."""
+        return jax.lax.Precision.HIGHEST if self.dtype == jnp.float32 else None

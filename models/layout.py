@@ -1,0 +1,50 @@
+"""Which document each token belongs to, and where in it the token stands."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    positions: Array  # [B, T], from zero in each document.
+    segments: Array | None = None  # [B, T], negative for padding. None: each row is one whole document.
+    offset: Array | None = None  # [B], with a cache: the slot that lines up with the first column.
+    lengths: Array | None = None  # [B], with a cache: the slots in use once these tokens are in.
+
+    @classmethod
+    def of(cls, tokens: Array, segments: Array | None) -> Self:
+        if segments is None:
+            return cls(_columns(tokens))
+        return cls(jnp.where(segments >= 0, count_earlier(segments), 0), segments)
+
+    @property
+    def documents(self) -> Array:
+        return jnp.zeros_like(self.positions) if self.segments is None else self.segments
+
+    @property
+    def real(self) -> Array:
+        return self.documents >= 0
+
+    @property
+    def last(self) -> Array:
+        """The column of each row's last real token."""
+        return jnp.where(self.real, _columns(self.positions), 0).max(1)
+
+
+def _columns(like: Array) -> Array:
+    return jnp.zeros_like(like, jnp.int32) + jnp.arange(like.shape[1], dtype=jnp.int32)
+
+
+@jax.jit
+def count_earlier(*labels: Array) -> Array:
+    """For each token, how many earlier ones in its row agree with it in every one of `labels`."""
+    columns = _columns(labels[0])
+    *ordered, origin = lax.sort((*labels, columns), num_keys=len(labels))
+    opens_run = jnp.stack([x != jnp.roll(x, 1, axis=1) for x in ordered]).any(0)
+    counts = columns - lax.cummax(jnp.where(opens_run, columns, 0), axis=1)
+    return lax.sort((origin, counts))[1]

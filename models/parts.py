@@ -1,0 +1,42 @@
+"""Flax's layers, set up from a configuration."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from models.config import ACTIVATIONS, Config
+
+
+def linear(config: Config, inputs: int, outputs: int, bias: bool, rngs: nnx.Rngs, variance: float = 1.0) -> nnx.Linear:
+    init = nnx.initializers.variance_scaling(variance, "fan_in", "normal")
+    return nnx.Linear(
+        inputs, outputs, use_bias=bias, kernel_init=init, precision=config.precision, rngs=rngs, **config.dtypes
+    )
+
+
+def norm(config: Config, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
+    if config.norm == "rms":
+        return nnx.RMSNorm(config.width, epsilon=config.norm_epsilon, rngs=rngs, **config.dtypes)
+    # The fast variance cancels badly on the few huge activations that trained models have.
+    return nnx.LayerNorm(config.width, epsilon=config.norm_epsilon, use_fast_variance=False, rngs=rngs, **config.dtypes)
+
+
+def table(config: Config, rows: int, rngs: nnx.Rngs) -> nnx.Embed:
+    return nnx.Embed(rows, config.width, rngs=rngs, **config.dtypes)
+
+
+def look_up(table: nnx.Embed, ids: Array) -> Array:
+    """An id past the table's end gives NaN."""
+    return jnp.take(table.embedding[...], ids, axis=0).astype(table.dtype)
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.activation = config.activation
+        self.gate = linear(config, config.width, config.mlp_width, config.mlp_bias, rngs) if config.gated else None
+        self.up = linear(config, config.width, config.mlp_width, config.mlp_bias, rngs)
+        self.down = linear(config, config.mlp_width, config.width, config.mlp_bias, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        activate = ACTIVATIONS[self.activation]
+        return self.down(activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x))

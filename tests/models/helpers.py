@@ -1,0 +1,53 @@
+"""Small models, and dense attention that shares no code with the library."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import models
+import pallas_attn
+
+SIZES = {"vocab_size": 257, "width": 32, "mlp_width": 48, "layers": 2, "heads": 4, "kv_heads": 2, "head_size": 16}
+
+
+@functools.cache
+def new_model(architecture=models.Decoder, **settings):
+    """Weights are drawn in NumPy, which needs no compiling."""
+    make = models.Config.t5 if architecture is models.EncoderDecoder else models.Config
+    rng = np.random.default_rng(0)
+
+    def draw(path, x):
+        name = jax.tree_util.keystr(path)
+        spread = x.shape[-2] ** -0.5 if "kernel" in name else 0.2
+        return jnp.asarray(rng.normal("scale" in name, spread, x.shape).astype(x.dtype))
+
+    return jax.tree.map_with_path(draw, architecture.abstract(make(**SIZES | settings)))
+
+
+def flax_attention(query, key, value, *, scale, bias=None, is_causal=False, segment_ids=None):
+    """Flax's own attention, with every mask and bias written out in full."""
+    offsets = np.arange(key.shape[1]) - np.arange(query.shape[1])[:, None]
+    if isinstance(bias, pallas_attn.ALiBi):
+        bias = -bias.slopes[:, None, None] * abs(offsets)
+    elif isinstance(bias, pallas_attn.RelativeBias):
+        reach = bias.table.shape[1] // 2
+        bias = bias.table[:, reach + offsets.clip(-reach, reach)]
+    mask = None
+    if segment_ids is not None:
+        mask = nnx.make_attention_mask(*segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2, jnp.equal)
+    query = query * (scale * query.shape[-1] ** 0.5)
+    return nnx.dot_product_attention(query, key, value, bias, mask, is_causal=is_causal)
+
+
+def difference(actual, expected):
+    """The largest error, as a share of the largest expected value."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return abs(actual - expected).max() / abs(expected).max()
+
+
+def flatten(tree):
+    return np.concatenate([np.asarray(x, np.float64).ravel() for x in jax.tree.leaves(tree)])

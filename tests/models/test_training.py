@@ -1,0 +1,51 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import models
+from models import text
+from tests.models.helpers import difference, flatten, flax_attention, new_model
+
+DOCUMENTS = [
+    text.byte_tokens(words) for words in ["A short one.", "The second is a little longer.", "Third", "Last of all."]
+]
+PACKED = text.pack(DOCUMENTS, 45, whole=True)
+
+
+@pytest.mark.parametrize("architecture", [models.Encoder, models.Decoder])
+def test_outputs_and_gradients_match_the_same_model_on_flax_attention(architecture):
+    model = new_model(architecture, implementation="xla")
+
+    def outputs_and_gradients(model):
+        out, pull_back = jax.vjp(lambda model: model(**PACKED), model)
+        return out, flatten(pull_back(np.random.default_rng(0).standard_normal(out.shape, np.float32)))
+
+    dense = model.replace(implementation=None, attention_fn=flax_attention)
+    with jax.default_matmul_precision("highest"):
+        for ours, flax in zip(outputs_and_gradients(model), outputs_and_gradients(dense), strict=True):
+            assert difference(ours, flax) < 1e-5
+
+
+def test_loss_falls_on_real_text_and_follows_reference_step_by_step():
+    rows = text.pack([text.byte_tokens(part) for part in text.paragraphs()], 64)
+    ours, reference = (
+        models.train(new_model().replace(implementation=name), text.batches(rows, 4), 40, progress=False)[1]
+        for name in ("xla", "reference")
+    )
+    assert np.mean(ours[-5:]) < ours[0] - 2
+    np.testing.assert_allclose(ours, reference, rtol=1e-4)
+
+
+def test_a_packed_row_has_the_loss_of_its_documents_run_apart():
+    model = new_model(implementation="xla")
+    apart = [jax.jit(models.loss)(model, {"input_ids": np.array([document])}) for document in DOCUMENTS]
+    predictions = [len(document) - 1 for document in DOCUMENTS]
+    np.testing.assert_allclose(models.loss(model, PACKED), np.average(apart, weights=predictions), rtol=1e-6)
+
+
+def test_batches_use_every_row_before_repeating_one():
+    rows = {"input_ids": np.arange(6)[:, None]}
+    drawn = np.concatenate([batch["input_ids"][:, 0] for batch in itertools.islice(text.batches(rows, 4), 3)])
+    assert sorted(drawn[:6]) == sorted(drawn[6:]) == list(range(6))
