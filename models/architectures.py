@@ -43,11 +43,11 @@ class Encoder(Model):
             types = inputs.indices("token_type_ids", types, max(self.config.token_types, 1), layout)
         return {"encoder": self.encoder(self.embeddings(tokens, layout, types), layout)}
 
-    def classify(self, first_hidden: Array) -> Array:
+    def classify(self, first_hidden: ArrayLike) -> Array:
         """The reranking head: logits `[..., labels]` from the hidden state of each document's first token."""
         if not (self.pooler and self.classifier):
             raise ValueError("This encoder has no classification head. Load a ...ForSequenceClassification checkpoint.")
-        return self.classifier(jnp.tanh(self.pooler(first_hidden))).astype(jnp.float32)
+        return self.classifier(jnp.tanh(self.pooler(jnp.asarray(first_hidden)))).astype(jnp.float32)
 
 
 class Decoder(LanguageModel):

@@ -20,8 +20,8 @@ class SwitchMLP(nnx.Module):
             config.width, experts.count, use_bias=experts.router_bias, dtype=jnp.float32, precision="highest", rngs=rngs
         )
         init = nnx.initializers.lecun_normal(batch_axis=0)
-        self.up = nnx.Param(init(rngs.params(), (experts.count, config.width, config.mlp_width), config.param_dtype))
-        self.down = nnx.Param(init(rngs.params(), (experts.count, config.mlp_width, config.width), config.param_dtype))
+        self.ups = nnx.Param(init(rngs.params(), (experts.count, config.width, config.mlp_width), config.param_dtype))
+        self.downs = nnx.Param(init(rngs.params(), (experts.count, config.mlp_width, config.width), config.param_dtype))
 
     def __call__(self, x: Array, layout: Layout, cache: LayerCache | None) -> tuple[Array, LayerCache | None]:
         shares = jax.nn.softmax(self.router(x))
@@ -42,5 +42,5 @@ class SwitchMLP(nnx.Module):
         def multiply(y: Array, kernels: nnx.Param) -> Array:
             return lax.ragged_dot(y, kernels[...].astype(y.dtype), sizes, self.config.precision)
 
-        hidden = ACTIVATIONS[self.config.activation](multiply(x[order], self.up))
-        return multiply(hidden, self.down)[jnp.argsort(order)]
+        hidden = ACTIVATIONS[self.config.activation](multiply(x[order], self.ups))
+        return multiply(hidden, self.downs)[jnp.argsort(order)]

@@ -64,3 +64,13 @@ def batches(rows: dict[str, np.ndarray], size: int, seed: int = 0) -> Iterator[d
             queue = np.append(queue, rng.permutation(len(rows["input_ids"])))
         chosen, queue = np.split(queue, [size])
         yield {name: x[chosen] for name, x in rows.items()}
+
+
+def pad(documents: Sequence[Sequence[int]], *, left: bool = False) -> dict[str, np.ndarray]:
+    """One row for each document."""
+    lengths = np.array([len(document) for document in documents])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    mask = mask[:, ::-1] if left else mask
+    tokens = np.zeros(mask.shape, np.int32)
+    tokens[mask] = np.concatenate(documents)
+    return {"input_ids": tokens, "attention_mask": mask}

@@ -3,20 +3,28 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
-from models.commands import train
+from models.commands import compare, embed, generate, rerank, train
 
-COMMANDS = {"train": train}
+COMMANDS = {"embed": embed, "rerank": rerank, "generate": generate, "train": train, "compare": compare}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m models", description="Run transformers on pallas_attn.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in COMMANDS.items():
-        command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    arguments = parser.parse_args(argv)
+def _parse(argv: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
+    """Two parsers, because argparse's subcommands cannot take options between their texts."""
+    summary = "\n".join(f"  {name:<10}{command.__doc__}" for name, command in COMMANDS.items())
+    top = argparse.ArgumentParser("python -m models", epilog=summary, formatter_class=argparse.RawTextHelpFormatter)
+    top.add_argument("command", choices=COMMANDS)
+    name = top.parse_args(argv[:1]).command
+    parser = argparse.ArgumentParser(f"{top.prog} {name}", description=COMMANDS[name].__doc__)
+    COMMANDS[name].configure(parser)
+    return COMMANDS[name], parser.parse_intermixed_args(argv[1:])
+
+
+def main(argv: Sequence[str]) -> int:
+    command, arguments = _parse(argv)
     try:
-        return COMMANDS[arguments.command].run(arguments) or 0
+        return command.run(arguments) or 0
     except (ValueError, OSError, NotImplementedError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

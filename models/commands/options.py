@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from models import text
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -24,3 +26,20 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
 def runtime(arguments: argparse.Namespace) -> dict[str, Any]:
     dtype = arguments.dtype or ("bfloat16" if jax.default_backend() == "gpu" else "float32")
     return {"dtype": dtype, "implementation": arguments.implementation}
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a Hugging Face name or a local folder")
+    add_runtime(parser)
+
+
+def add_texts(parser: argparse.ArgumentParser, name: str) -> None:
+    parser.add_argument("texts", nargs="*", metavar=name)
+    parser.add_argument("--file", help=f"UTF-8 text with one {name} on each line; blank lines are skipped")
+
+
+def texts(arguments: argparse.Namespace) -> list[str]:
+    lines = text.read(arguments.file).split("\n") if arguments.file else []
+    if not (given := [*arguments.texts, *(line for line in lines if line.strip())]):
+        raise ValueError("No text was given, as arguments or with --file.")
+    return given

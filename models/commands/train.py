@@ -8,14 +8,17 @@ import jax
 import numpy as np
 from flax import nnx
 
-from models import text, training
+from models import inputs, text, training
 from models.architectures import Decoder
+from models.checkpoint import load
 from models.commands import options
 from models.config import Config
+from models.tokenizer import Tokenizer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="*", help="UTF-8 text, split at blank lines (default: Python's reference)")
+    parser.add_argument("--model", help="a decoder's Hugging Face name or folder (default: a new model of bytes)")
     for name, default, meaning in [
         ("steps", 200, "updates of the weights"),
         ("batch", 8, "rows in a step"),
@@ -25,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("devices", 1, "to split each batch over"),
     ]:
         parser.add_argument(f"--{name}", type=options.positive, default=default, help=f"{meaning} (default: {default})")
-    parser.add_argument("--learning-rate", type=float, help="at its peak (default: 3e-3)")
+    parser.add_argument("--learning-rate", type=float, help="at its peak (default: 3e-3, or 3e-5 with --model)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--against", metavar="IMPLEMENTATION", help="repeat the run on this one, such as reference")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loss curves, as .png, .svg or .pdf")
@@ -34,10 +37,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    model, documents = _new_model(arguments), [text.byte_tokens(part) for part in text.paragraphs(arguments.files)]
+    model, documents = _model_and_documents(arguments, text.paragraphs(arguments.files))
     rows = text.pack(documents, arguments.length)
     mesh = jax.make_mesh((arguments.devices,), ("rows",)) if arguments.devices > 1 else None
-    optimizer = training.adamw(arguments.learning_rate or 3e-3, arguments.steps)
+    optimizer = training.adamw(arguments.learning_rate or (3e-5 if arguments.model else 3e-3), arguments.steps)
     curves = []
     for implementation in [arguments.implementation, *filter(None, [arguments.against])]:
         name, batches = implementation or "default", text.batches(rows, arguments.batch, arguments.seed)
@@ -62,6 +65,18 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--devices is {arguments.devices}, but JAX sees {jax.device_count()}.")
     if (plot := arguments.plot) and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise ValueError(f"--plot must be a .png, .svg or .pdf file in a folder that exists, got {plot}.")
+
+
+def _model_and_documents(arguments: argparse.Namespace, texts: list[str]) -> tuple[Decoder, list[list[int]]]:
+    if not arguments.model:
+        return _new_model(arguments), [text.byte_tokens(part) for part in texts]
+    model = load(arguments.model, param_dtype="float32", **options.runtime(arguments))
+    if not isinstance(model, Decoder):
+        raise ValueError(f"This command trains decoders, but {arguments.model} is an {type(model).__name__}.")
+    # The jitted step cannot look at its tokens.
+    documents = Tokenizer(arguments.model).encode(texts)
+    inputs.check_length(model.config, np.minimum(arguments.length, [len(document) for document in documents]))
+    return model, documents
 
 
 def _new_model(arguments: argparse.Namespace) -> Decoder:

@@ -51,3 +51,9 @@ def difference(actual, expected):
 
 def flatten(tree):
     return np.concatenate([np.asarray(x, np.float64).ravel() for x in jax.tree.leaves(tree)])
+
+
+def rms_error(actual, expected):
+    """In half precision the largest error is a matter of luck, so those comparisons use this."""
+    actual, expected = flatten(actual), flatten(expected)
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

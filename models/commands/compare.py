@@ -1,0 +1,38 @@
+"""Run one checkpoint on two implementations and print each layer's difference."""
+
+import argparse
+
+import jax.numpy as jnp
+
+import models
+from models import text
+from models.commands import options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_texts(parser, "text")
+    parser.add_argument("--against", default="reference", metavar="IMPLEMENTATION", help="(default: reference)")
+    parser.add_argument(
+        "--tolerance", type=float, help="(default: 1e-4 in float32, otherwise 16 roundings of the dtype)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    texts = options.texts(arguments)
+    model = models.load(arguments.model, **options.runtime(arguments))
+    documents = models.Tokenizer(arguments.model).encode(texts)
+    batch = text.pad(documents, left=True)
+    if isinstance(model, models.EncoderDecoder):
+        targets = text.pad([[model.config.start_token, *document] for document in documents])
+        batch |= {f"decoder_{name}": x for name, x in targets.items()}
+    differences = models.compare(model, model.replace(implementation=arguments.against), **batch)
+    tolerance = arguments.tolerance
+    if tolerance is None:
+        tolerance = max(1e-4, 16 * float(jnp.finfo(model.config.dtype).eps))
+    for name, difference in differences.items():
+        print(f"{name:<20}{difference:.1e}")
+    # Written so that NaN counts as too far.
+    first = next((name for name, difference in differences.items() if not difference <= tolerance), None)
+    print(f"first above {tolerance:.1e}: {first}" if first else f"all within {tolerance:.1e}")
+    return int(first is not None)

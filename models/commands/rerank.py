@@ -1,0 +1,21 @@
+"""Order passages by how well they answer a query."""
+
+import argparse
+
+import numpy as np
+
+from models.commands import options
+from models.retrieval import Retriever
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("query")
+    options.add_texts(parser, "passage")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    passages = options.texts(arguments)
+    scores = Retriever.load(arguments.model, **options.runtime(arguments)).score(arguments.query, passages)
+    for index in np.argsort(-scores, kind="stable"):
+        print(f"{scores[index]:8.3f}  {passages[index]}")

@@ -1,0 +1,33 @@
+"""The checkpoints that can be loaded, by their `model_type`."""
+
+from models.architectures import Decoder
+from models.families import bert, bloom, gpt, llama, t5
+from models.families.family import Family, Settings
+
+FAMILIES = {
+    "bert": bert.BERT,
+    "roberta": bert.ROBERTA,
+    "xlm-roberta": bert.XLM_ROBERTA,
+    "llama": llama.LLAMA,
+    "gpt2": gpt.GPT2,
+    "gpt_bigcode": gpt.BIGCODE,
+    "bloom": bloom.BLOOM,
+    "t5": t5.T5,
+    "switch_transformers": t5.SWITCH,
+}
+
+
+def identify(settings: Settings) -> Family:
+    if (family := FAMILIES.get(kind := settings.get("model_type", ""))) is None:
+        raise ValueError(f"config.json: model_type={kind!r} is not supported; the choices are {', '.join(FAMILIES)}.")
+    if settings.architecture not in (None, *family.architectures):
+        choices = ", ".join(family.architectures)
+        raise ValueError(
+            f"config.json: architecture {settings.architecture} is not supported; the choices are {choices}."
+        )
+    # `auto_map` means that the checkpoint brings code of its own.
+    settings.require(auto_map={}, quantization_config=None, pruned_heads={}, add_cross_attention=False)
+    settings.require(is_causal=family.model is Decoder)
+    if family.model is not Decoder:
+        settings.require(is_decoder=False)
+    return family

@@ -1,0 +1,54 @@
+"""BLOOM."""
+
+from models.architectures import Decoder
+from models.config import Config
+from models.families.family import Family, Names, Settings, fused, under
+
+
+def _config(settings: Settings) -> Config:
+    settings.require(apply_residual_connection_post_layernorm=False)
+    if settings.get("pretraining_tp", 1) > 1:
+        settings.require(slow_but_exact=False)  # With it, transformers leaves out two biases in each block.
+    width = settings.get("n_embed hidden_size", 64)
+    return Config(
+        vocab_size=settings.get("vocab_size", 250880),
+        **settings.heads(width, "num_attention_heads n_head", 8),
+        mlp_width=4 * width,
+        layers=settings.get("num_hidden_layers n_layer", 2),
+        positions="alibi",
+        attention_bias=True,
+        mlp_bias=True,
+        activation="gelu_new",
+        gated=False,
+        norm="layer",
+        norm_epsilon=settings.get("layer_norm_epsilon", 1e-5),
+        embedding_norm=True,
+        tied=settings.get("tie_word_embeddings", True),
+        end_tokens=settings.end_tokens(2),
+    )
+
+
+def _names(config: Config) -> Names:
+    block = {
+        "attention.out": "self_attention.dense",
+        "attention_norm": "input_layernorm",
+        "mlp.up": "mlp.dense_h_to_4h",
+        "mlp.down": "mlp.dense_4h_to_h",
+        "mlp_norm": "post_attention_layernorm",
+    }
+    return {
+        "embeddings.tokens": "word_embeddings",
+        "embeddings.norm": "word_embeddings_layernorm",
+        "decoder.norm": "ln_f",
+        **under("decoder.blocks.{}", "h.{}", block),
+        **fused("decoder.blocks.{}.attention", "h.{}.self_attention.query_key_value", by_head=True),
+    }
+
+
+BLOOM = Family(
+    model=Decoder,
+    architectures=("BloomForCausalLM", "BloomModel"),
+    config=_config,
+    names=_names,
+    prefix="transformer.",
+)

@@ -1,0 +1,95 @@
+"""T5, in its first and its gated form, and Switch Transformers."""
+
+import dataclasses
+from typing import Any
+
+from models.architectures import EncoderDecoder
+from models.config import Config, Experts
+from models.families.family import Family, Names, Settings, under
+
+
+def _shared(settings: Settings, width: int, layers: int, heads: int) -> dict[str, Any]:
+    return {
+        "vocab_size": settings.get("vocab_size", 32128),
+        "width": settings.get("hidden_size d_model", width),
+        "mlp_width": settings.get("d_ff", 2048),
+        "layers": settings.get("num_hidden_layers num_layers", layers),
+        "heads": settings.get("num_attention_heads num_heads", heads),
+        "head_size": settings.get("d_kv", 64),
+        "buckets": settings.get("relative_attention_num_buckets", 32),
+        "max_distance": settings.get("relative_attention_max_distance", 128),
+        "norm_epsilon": settings.get("layer_norm_epsilon", 1e-6),
+        "tied": settings.get("tie_word_embeddings", True),
+        "start_token": settings.get("decoder_start_token_id pad_token_id", 0),
+        "end_tokens": settings.end_tokens(1),
+    }
+
+
+def _t5_config(settings: Settings) -> Config:
+    shared, kind = _shared(settings, 512, 6, 8), settings.get("feed_forward_proj", "relu")
+    return Config.t5(
+        **shared,
+        decoder_layers=settings.get("num_decoder_layers", shared["layers"]),
+        activation=settings.get("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")),
+        gated=settings.get("is_gated_act", kind.startswith("gated-")),
+        # Older files scale the output if and only if they tie it. Newer ones say so apart.
+        scale_output=settings.get("scale_decoder_outputs", shared["tied"]),
+    )
+
+
+def _sparse_layers(settings: Settings, side: str, layers: int) -> tuple[int, ...]:
+    step = settings.get(f"{side}_sparse_step", layers // (settings.get(f"num_sparse_{side}_layers", 3) or 1))
+    return tuple(i for i in range(layers) if step == 1 or (step > 1 and i % step == 1))
+
+
+def _switch_config(settings: Settings) -> Config:
+    settings.require(router_dtype="float32")
+    shared = _shared(settings, 768, 12, 12)
+    decoder_layers = settings.get(
+        "num_decoder_layers", shared["layers"] if "num_decoder_layers" in settings.values else 12
+    )
+    experts = Experts(
+        settings.get("num_experts", 8),
+        settings.get("expert_capacity", 64),
+        _sparse_layers(settings, "encoder", shared["layers"]),
+        _sparse_layers(settings, "decoder", decoder_layers),
+        settings.get("router_bias", False),
+    )
+    activation = settings.get("dense_act_fn", "relu")
+    return Config.t5(
+        **shared, decoder_layers=decoder_layers, experts=experts, activation=activation, scale_output=shared["tied"]
+    )
+
+
+def _attention(ours: str, layer: str, theirs: str) -> dict[str, str]:
+    projections = {"query": "q", "key": "k", "value": "v", "out": "o"}
+    return under(ours, f"{layer}.{theirs}", projections) | {f"{ours}_norm": f"{layer}.layer_norm"}
+
+
+def _names(config: Config) -> Names:
+    names = {"embeddings.tokens": "shared"}
+    dense = {"gate": "wi_0", "up": "wi_1" if config.gated else "wi", "down": "wo"}
+    sparse = {"router": "router.classifier", "ups": "experts.expert_{}.wi", "downs": "experts.expert_{}.wo"}
+    for side, last in [("encoder", "layer.1"), ("decoder", "layer.2")]:
+        block = {
+            **_attention("attention", "layer.0", "SelfAttention"),
+            **_attention("cross", "layer.1", "EncDecAttention"),
+            **under("mlp", f"{last}.{'mlp' if config.experts else 'DenseReluDense'}", dense | sparse),
+            "mlp_norm": f"{last}.layer_norm",
+        }
+        ends = {"bias": "block.0.layer.0.SelfAttention.relative_attention_bias", "norm": "final_layer_norm"}
+        names |= under(side, side, ends | under("blocks.{}", "block.{}", block))
+    return names
+
+
+T5 = Family(
+    model=EncoderDecoder,
+    architectures=("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model"),
+    config=_t5_config,
+    names=_names,
+    unused=r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",  # A slip in early files.
+    aliases=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
+)
+SWITCH = dataclasses.replace(
+    T5, architectures=("SwitchTransformersForConditionalGeneration", "SwitchTransformersModel"), config=_switch_config
+)

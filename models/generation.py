@@ -1,0 +1,82 @@
+"""`generate`: checks a request, and runs a search over the model in one compiled program."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from models import inputs, search
+from models.architectures import Decoder, EncoderDecoder
+from models.layout import Layout
+from models.prefix import Cached, Prefix, Recomputed
+from models.search import Search
+
+
+def generate(
+    model: Decoder | EncoderDecoder,
+    input_ids: ArrayLike,
+    attention_mask: ArrayLike | None = None,
+    *,
+    max_new_tokens: int,
+    num_beams: int = 1,
+    length_penalty: float = 1.0,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    key: Array | None = None,
+    end_tokens: Sequence[int] | None = None,
+    use_cache: bool = True,
+) -> Array:
+    """The new tokens, `[B, max_new_tokens]`, with -1 after a row's end token.
+
+    The search is greedy, unless `num_beams` is above 1, or `temperature` is above 0 and samples with `key`.
+    Beams are ranked by their log-probability over `length ** length_penalty`.
+    """
+    if not isinstance(model, Decoder | EncoderDecoder):
+        raise ValueError(f"Generation needs a decoder or an encoder-decoder, got {type(model).__name__}.")
+    config = model.config
+    ends = config.end_tokens if end_tokens is None else tuple(map(int, end_tokens))
+    plan = Search(max_new_tokens, ends, num_beams, length_penalty, temperature, top_k, top_p)
+    if temperature and key is None:
+        raise ValueError("Sampling needs a key, such as jax.random.key(0).")
+    if num_beams > config.vocab_size:
+        raise ValueError(f"num_beams must be at most the {config.vocab_size} tokens there are, got {num_beams}.")
+    tokens, layout = inputs.tokens_and_layout(config, input_ids, attention_mask, None)
+    _check_prompts(layout)
+    inputs.check_length(config, layout.real.sum(1) + max_new_tokens - 1)
+    key = jax.random.key(0) if key is None else key
+    return _generate(model, tokens, layout.real, key, plan, Cached if use_cache else Recomputed)
+
+
+def _check_prompts(layout: Layout) -> None:
+    inputs.check_unbroken(layout, "Generation")
+    if inputs.known(layout.real) and (empty := np.flatnonzero(~np.asarray(layout.real).any(1))).size:
+        raise ValueError(f"Every prompt needs a token, but row {empty[0]} is all padding.")
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "kind"))
+def _generate(
+    model: Decoder | EncoderDecoder,
+    tokens: Array,
+    real: Array,
+    key: Array,
+    plan: Search,
+    kind: type[Cached | Recomputed],
+) -> Array:
+    memory = None
+    if isinstance(model, EncoderDecoder):
+        memory = model.encode(tokens, real)
+        tokens, real = jnp.full_like(tokens[:, :1], model.config.start_token), jnp.ones_like(real[:, :1])
+    logits, prefix = kind.start(model, memory, tokens, real, plan.steps - 1)
+    memory_of_beams = search.repeat(memory, plan.beams)
+
+    def advance(prefix: Prefix, token: Array) -> tuple[Array, Prefix]:
+        return prefix.advance(model, memory_of_beams, token)
+
+    if plan.beams > 1:
+        return search.beams(plan, advance, logits, prefix)
+    return search.one_path(plan, advance, logits, prefix, key)

@@ -1,0 +1,47 @@
+"""A checkpoint's tokenizer, without the padding and truncation that its file may switch on."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from models import text
+from models.files import Files
+
+
+class Tokenizer:
+    """Reads "[SEP]" or "</s>" in a text as ordinary characters, unless `special_tokens` is set."""
+
+    def __init__(self, name_or_folder: str | Path, *, special_tokens: bool = False) -> None:
+        source = text.read(Files(name_or_folder).path("tokenizer.json"))
+        try:
+            self._compiled = tokenizers.Tokenizer.from_str(source).compile()
+        except ValueError as error:
+            raise ValueError(f"tokenizer.json of {name_or_folder} cannot be read: {error}") from error
+        self._special_tokens = special_tokens
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        documents = [encoding.ids for encoding in self._encode(texts, None)]
+        if [] in documents:
+            raise ValueError(f"The text {texts[documents.index([])]!r} has no tokens.")
+        return documents
+
+    def encode_within(self, items: Sequence[str | tuple[str, ...]], limit: int) -> list[tokenizers.Encoding]:
+        """Texts or pairs of them, cut to `limit` tokens."""
+        encodings = self._encode(items, None)
+        if cut := sum(len(encoding) > limit for encoding in encodings):
+            warnings.warn(f"{cut} of {len(items)} texts were cut to the model's {limit} tokens.", stacklevel=2)
+            return self._encode(items, tokenizers.Truncation(limit))
+        return encodings
+
+    def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
+        """`after` is the prompt: without it, some tokenizers drop the space that opens the continuation."""
+        whole = self._compiled.decode([*after, *(token for token in tokens if token >= 0)])
+        return whole[len(self._compiled.decode(list(after))) :]
+
+    def _encode(
+        self, items: Sequence[str | tuple[str, ...]], truncation: tokenizers.Truncation | None
+    ) -> list[tokenizers.Encoding]:
+        as_text = not self._special_tokens
+        return self._compiled.encode_batch(items, encode_special_tokens=as_text, padding=None, truncation=truncation)
