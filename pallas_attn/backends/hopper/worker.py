@@ -181,7 +181,7 @@ def launch(
                 plgpu.set_max_registers(worker_registers, action="increase")
             compute(Worker(pipeline, shared, index), tree.unflatten(refs[i] for i in range(len(leaves))), scratch)
 
-        lax.cond(index == pipeline.warpgroups, load, work)
+        lax.cond(index < pipeline.warpgroups, work, load)  # Pallas lowers the second branch twice.
 
     (results,) = plgpu.kernel(
         body,

@@ -1,0 +1,1 @@
+"""Times pallas_attn beside its peers. Run `python -m bench --help`."""

@@ -1,0 +1,104 @@
+"""Compiles, checks and times the contenders of one workload. This runs in a process of its own."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bench import contenders
+from bench.workloads import Inputs, Workload
+from pallas_attn import Tuning
+
+TOLERANCE = 2e-2  # Between two 16-bit results, each with errors of its own.
+BURST_SECONDS = 0.025
+BURSTS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A contender. Our own are named "pallas_attn", and may carry options."""
+
+    name: str
+    implementation: str | None = None
+    tuning: Tuning | None = None
+    label: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    run: Callable[[], Any]
+    wait: Callable[[Any], Any] = jax.block_until_ready
+    arrays: Callable[[Any], dict[str, Array]] = lambda results: results
+    memory: int | None = None  # At the peak, beyond the inputs.
+
+
+def prepare(w: Workload, entry: Entry, x: Inputs, **compiler_options: Any) -> Prepared:
+    if entry.name.startswith("torch"):
+        from bench import torch_peers
+
+        return torch_peers.prepare(w, entry.name, x)
+    if entry.name == "pallas_attn":
+        attention = contenders.ours(w, implementation=entry.implementation, tuning=entry.tuning)
+    else:
+        attention = contenders.PEERS[entry.name](w)
+    return compiled(contenders.step(w, attention), x, **compiler_options)
+
+
+def compiled(function: Callable[..., Any], *arguments: Any, **compiler_options: Any) -> Prepared:
+    program = jax.jit(function).lower(*arguments).compile(compiler_options)
+    sizes: Any = program.memory_analysis()
+    return Prepared(lambda: program(*arguments), memory=sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
+
+
+def checker(w: Workload, x: Inputs) -> Callable[[Entry, dict[str, Array]], float]:
+    """A function that gives the worst relative error of some results against the blockwise XLA implementation."""
+    oracle = prepare(w, Entry("pallas_attn", "xla"), x, xla_gpu_autotune_level=0)
+    real = w.real_queries()
+
+    def errors(got: dict[str, Array], want: dict[str, Array]) -> Array:
+        def norm(name: str, a: Array) -> Array:
+            return jnp.linalg.norm((jnp.where(real, a, 0) if name in ("out", "q") else a).astype(jnp.float32).ravel())
+
+        return jnp.stack([jnp.stack([norm(n, got[n] - want[n]), norm(n, got[n]), norm(n, want[n])]) for n in want])
+
+    shapes = jax.eval_shape(contenders.step(w, contenders.ours(w)), x)
+    compare, expected = jax.jit(errors).lower(shapes, shapes).compile(), []
+
+    def check(entry: Entry, results: dict[str, Array]) -> float:
+        if not expected:
+            expected.append(oracle.run())
+        difference, got, want = jax.device_get(compare(results, expected[0])).T
+        # A peer draws another dropout mask, so only the sizes of its results can agree.
+        return float(((abs(got - want) if w.dropout and entry.name != "pallas_attn" else difference) / want).max())
+
+    return check
+
+
+def seconds_per_call(prepared: Prepared) -> float:
+    """The median over bursts of queued calls, so that the device never waits for Python."""
+
+    def burst(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            prepared.run()
+        prepared.wait(prepared.run())
+        return (time.perf_counter() - start) / calls
+
+    estimate = burst(2)
+    calls = max(1, min(round(BURST_SECONDS / estimate), 200))
+    return statistics.median(burst(calls) for _ in range(BURSTS if estimate < 0.1 else 3))
+
+
+def kernel_times(prepared: Prepared) -> list[tuple[str, float]]:
+    """Microseconds in each kernel of one call, from CUPTI."""
+    from jax.experimental.mosaic.gpu import profiler
+
+    ext = profiler.mosaic_gpu_lib._mosaic_gpu_ext
+    ext._cupti_init()
+    prepared.wait(prepared.run())
+    return [(name[:28], round(ms * 1e3, 1)) for name, ms in ext._cupti_get_timings(True)]
