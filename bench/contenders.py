@@ -89,7 +89,7 @@ def cudnn_direct(w: Workload) -> Attention:
         counts = [np.bincount(row) for row in w.segments]
         most = max(map(len, counts))
         lengths = np.stack([np.pad(c, (0, most - len(c)), constant_values=-1) for c in counts]).astype(np.int32)
-        starts = np.stack([np.pad(np.cumsum([0, *c]), (0, most - len(c)), constant_values=-1) for c in counts])
+        starts = np.stack([np.pad(np.cumsum(c) - c, (0, most + 1 - len(c)), constant_values=-1) for c in counts])
         layout: dict[str, Any] = {"q_offsets": starts.astype(np.int32), "kv_offsets": starts.astype(np.int32)}
     elif w.dropout:
         lengths, layout = w.lengths, {"dropout_rate": w.dropout}

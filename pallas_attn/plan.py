@@ -125,11 +125,16 @@ def pack_bits(flags: Array) -> Array:
 
 def records(kinds: Kinds) -> Array:
     """`[*b, h, row tiles, record]`."""
-    partial = kinds.touched & ~kinds.whole
-    tiles = partial.shape[-1]
-    first = jnp.where(kinds.touched, jnp.arange(tiles, dtype=jnp.int32), tiles).min(-1) >> 5
-    header = [partial.sum(-1, dtype=jnp.int32), kinds.touched.sum(-1, dtype=jnp.int32), first]
-    return jnp.concatenate([jnp.stack(header, -1), pack_bits(partial), pack_bits(kinds.whole)], -1)
+    bits = pack_bits(jnp.stack([kinds.touched & ~kinds.whole, kinds.whole], -2))
+    partial, touched, words = bits[..., 0, :], bits[..., 0, :] | bits[..., 1, :], bits.shape[-1]
+    # One reduction for the whole header, because on a GPU each is a launch.
+    header = lax.reduce(
+        (lax.population_count(partial), lax.population_count(touched), jnp.where(touched != 0, jnp.arange(words, dtype=jnp.int32), words)),
+        (jnp.int32(0), jnp.int32(0), jnp.int32(words)),
+        lambda a, b: (a[0] + b[0], a[1] + b[1], jnp.minimum(a[2], b[2])),
+        (partial.ndim - 1,),
+    )
+    return jnp.concatenate([jnp.stack(header, -1), bits.reshape(*bits.shape[:-2], -1)], -1)
 
 
 @dataclasses.dataclass(frozen=True)

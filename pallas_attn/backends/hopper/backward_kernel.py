@@ -205,7 +205,12 @@ class _RowTile:
         exchange.release(n)
         if not late:
             worker.shared.second.release(n)
-        memory.send(d_query, memory.panels_of(self.scratch.wide_outbox, worker.index), self.outputs.columns, index, start, add=True)
+        target = self.outputs.columns
+        if target.dtype == jnp.float32:
+            memory.send(d_query, memory.panels_of(self.scratch.wide_outbox, worker.index), target, index, start, add=True)
+        else:  # There is one tile of keys, so nothing to add up.
+            scale = scores.scale_of(worker.scalars(step.job), worker.pipeline.problem.settings)
+            memory.send(d_query * scale, memory.panels_of(self.scratch.outbox, worker.index), target, index, start)
         if not late:
             plgpu.wgmma_wait(0)
             worker.shared.first.release(n)

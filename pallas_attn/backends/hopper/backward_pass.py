@@ -54,6 +54,11 @@ class _Pass:
         return self.transposed and "query" in self.tensors
 
     @property
+    def stores_query(self) -> bool:
+        """With one tile of keys a fused pass has each tile of dQ complete, and stores it in its final form."""
+        return self.problem.keys <= 2 * ROWS and not self.wanted.scale
+
+    @property
     def bias_shapes(self) -> list[Shape]:
         return [self.wanted.shape_for(self.problem, self.problem.operands.biases[i]) for i in self.wanted.biases]
 
@@ -93,7 +98,8 @@ class _Pass:
             resident, streamed = (by_key, by_query) if self.transposed else (by_query, by_key)
             is_wide = heads_per_item < problem.group if self.transposed else self.wanted.scale
             sizes = [getattr(problem, name).shape[-1] for name in self.tensors[:2]]
-            wide_sizes = sizes * is_wide + [columns] * bool(added) + [size * columns // 128] * self.fused
+            wide_sizes, narrow_sizes = sizes * is_wide + [columns] * bool(added), sizes * (not is_wide)
+            (narrow_sizes if self.stores_query else wide_sizes).extend([size * columns // 128] * self.fused)
             for depths, width in tiling.buffering(tuning, max(sizes), dtype, in_place=not self.fused and sizes == [size]):
                 pipeline = Pipeline(
                     problem, grid, feed, strip, resident[: 1 if self.tensors == ("value",) else 2], streamed, depths,
@@ -101,7 +107,7 @@ class _Pass:
                 )
                 exchange = memory.tiles((depths.resident, rows, columns), dtype, swizzle)
                 yield pipeline, Scratch(
-                    memory.outbox(rows // ROWS, width, math.gcd(*sizes), dtype) if width and not is_wide else None,
+                    memory.outbox(rows // ROWS, width, math.gcd(*narrow_sizes), dtype) if width and narrow_sizes else None,
                     memory.outbox(rows // ROWS, min(max(wide_sizes), max(width, 32), 64), math.gcd(*wide_sizes), jnp.float32) if wide_sizes else None,
                     Ring.allocate(exchange, depths.resident, writes=2, readers=2) if self.fused else None,
                 )
@@ -120,12 +126,15 @@ class _Pass:
             return Outputs(rows=flat_like(problem.query, jnp.float32 if wanted.scale else None))
         sums = jax.ShapeDtypeStruct((pipeline.schedule.rows, problem.heads, grid.shape[0] * grid.rows), jnp.float32)
         needed = any(shape[-2] == 1 for shape in self.bias_shapes), wanted.slopes, wanted.table, wanted.table
+        d_query = flat_like(problem.query)
+        if pipeline.has_partial_tiles or not self.stores_query:  # Hidden tiles are never written.
+            d_query = jnp.zeros(d_query.shape, d_query.dtype if self.stores_query else jnp.float32)
         copies = grid.shape[0] if problem.settings.reproducible else 1
         strip = self._strip_shape(pipeline.strip)
         return Outputs(
             rows=by_key("key"),
             values=by_key("value"),
-            columns=zeros(*flat_like(problem.query).shape) if self.fused else None,
+            columns=d_query if self.fused else None,
             biases=tuple(zeros(math.prod(s), round_up(problem.keys, 8), round_up(problem.queries, 32)) for s in outer.biases),
             strip=strip and zeros(math.prod(outer.strip), copies, *strip[-2:]),
             sums=Sums(*(sums if is_needed else None for is_needed in needed)),

@@ -65,6 +65,7 @@ class _RowTile:
     item: Array
     first_step: Array
     turns: Ref | None
+    query: Any = None
 
     def _start(self) -> tuple[Array, Running]:
         width = self.worker.pipeline.problem.value.shape[-1]
@@ -79,6 +80,8 @@ class _RowTile:
     def attend(self) -> tuple[Array, Running]:
         p, shared, header = self.worker.pipeline, self.worker.shared, self.job.header
         total, running = self._start()
+        if "qreg" in p.problem.settings.tuning.forward.x:
+            self = dataclasses.replace(self, query=plgpu.load(self.worker.residents(self.item)[0], layout=MATRIX))
         shared.first.wait(self.first_step)
         self._take_turn()
         products = pl.run_scoped(self._first_products, plgpu.ACC((ROWS, p.grid.columns)))
@@ -116,7 +119,7 @@ class _RowTile:
         return State(total * spread_rows(decay, total.shape[1]), weights.astype(state.weights.dtype), running)
 
     def _issue(self, n: Array, products: Ref) -> None:
-        (query,) = self.worker.anchored(n).residents(self.item)
+        (query,) = self.worker.anchored(n).residents(self.item) if self.query is None else (self.query,)
         plgpu.wgmma(products, query, self.worker.shared.first.at(n)["tensor"].transpose((1, 0)))
 
     def _first_products(self, products: Ref) -> Array:

@@ -71,7 +71,7 @@ def _candidates(problem: Problem, folding: Folding, target: Target) -> Iterator[
         feed = Feed(Inputs(operands, relative), grid)
         schedule = tiling.schedule(feed, folded, folded.heads, grid.shape[0] * splits, folded.group, target)
         dtype = jnp.dtype(jnp.float32 if splits > 1 else problem.query.dtype)
-        turns = plgpu.Barrier(num_barriers=rows // ROWS) if rows > ROWS and "noturns" not in tuning.x else None
+        turns = plgpu.Barrier(num_barriers=rows // ROWS) if rows > ROWS and "turns" in tuning.x else None
         for depths, width in tiling.buffering(tuning, size, dtype, decoding=rows == ROWS):
             pipeline = Pipeline(
                 folded, grid, feed, strip, (tensors[0],), (tensors[1], tensors[2]._replace(clean=True)), depths, schedule,
