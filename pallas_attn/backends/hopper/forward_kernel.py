@@ -94,7 +94,13 @@ class _RowTile:
         last = self.first_step + header.count - 1
         shared.second.wait(last)
         values = shared.second.at(last)["tensor"]
-        total = pl.run_state(lambda total: plgpu.wgmma(total, state.weights, values))(plgpu.ACC.init(state.total))
+
+        def add_last(total: Ref) -> Array:
+            total[...] = state.total
+            plgpu.wgmma(total, state.weights, values)
+            return total[...]
+
+        total = pl.run_scoped(add_last, plgpu.ACC(state.total.shape))
         shared.second.release(last)
         return total, state.running
 
