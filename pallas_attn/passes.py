@@ -1,4 +1,4 @@
-"""The forward and backward pass as one JAX primitive.
+"""The forward and backward pass as a JAX primitive.
 
 A primitive lets the back end be chosen when the platform is known, so that no other is ever traced,
 and lets `vmap` become one more batch axis of a single launch.
@@ -12,10 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
-from pallas_attn import dispatch
+from pallas_attn import dispatch, partitioning
 from pallas_attn.problem import Gradients, Normaliser, Problem, Upstream, Wanted
 
 
@@ -54,11 +55,11 @@ class Call:
 
 
 def forward(problem: Problem) -> tuple[Array, Normaliser]:
-    return _bind((problem,), None)
+    return _on_mesh(None, problem)
 
 
 def backward(problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted) -> Gradients:
-    return _bind((problem, upstream, d_out), wanted)
+    return _on_mesh(wanted, problem, upstream, d_out)
 
 
 def varying_axes(x: Any) -> frozenset[str]:
@@ -66,10 +67,19 @@ def varying_axes(x: Any) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def _bind(arguments: tuple[Any, ...], wanted: Wanted | None) -> Any:
+def _on_mesh(wanted: Wanted | None, *arguments: Any) -> Any:
+    def run(*arguments: Any) -> Any:
+        is_share = jax.sharding.get_abstract_mesh().are_all_axes_manual
+        return _bind(share_p if is_share else whole_p, wanted, *arguments)
+
+    leaves, tree = jax.tree.flatten(arguments)
+    return partitioning.on_explicit_axes(run, arguments, Call(tree, wanted).results(leaves))
+
+
+def _bind(primitive: Primitive, wanted: Wanted | None, *arguments: Any) -> Any:
     leaves, tree = jax.tree.flatten(arguments)
     call = Call(tree, wanted)
-    return jax.tree.structure(call.results(leaves)).unflatten(attention_p.bind(*leaves, call=call))
+    return jax.tree.structure(call.results(leaves)).unflatten(primitive.bind(*leaves, call=call))
 
 
 def _result_types(*types: Any, call: Call) -> list[Any]:
@@ -78,7 +88,7 @@ def _result_types(*types: Any, call: Call) -> list[Any]:
     return [like.update(shape=x.shape, dtype=x.dtype) for x in jax.tree.leaves(call.results(types))]
 
 
-def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> tuple[list[Array], list[int]]:
+def _batch(primitive: Primitive, leaves: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> Any:
     size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
     leaves = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves, axes, strict=True)]
     problem, *rest = call.arguments.unflatten(leaves)
@@ -88,7 +98,7 @@ def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
 
     problem = dataclasses.replace(problem, query=full(problem.query), key=full(problem.key), value=full(problem.value))
     wanted = call.wanted and dataclasses.replace(call.wanted, mapped_axes=call.wanted.mapped_axes + 1)
-    results = jax.tree.leaves(_bind((problem, *jax.tree.map(full, rest)), wanted))
+    results = jax.tree.leaves(_bind(primitive, wanted, problem, *jax.tree.map(full, rest)))
     return results, [0] * len(results)
 
 
@@ -99,24 +109,35 @@ def _no_derivative(*_: Any, call: Call) -> Any:
     )
 
 
-def _lower(ctx: Any, *leaves: Any, call: Call) -> Any:
+def _lower_share(ctx: Any, *leaves: Any, call: Call) -> Any:
     (platform,) = ctx.platforms or ctx.module_context.platforms
     return mlir.lower_fun(functools.partial(call.run, platform))(ctx, *leaves)
 
 
-attention_p = Primitive("pallas_attn")
-attention_p.multiple_results = True
-attention_p.def_abstract_eval(_result_types)
+def _lower_whole(ctx: Any, *leaves: Any, call: Call) -> Any:
+    """`custom_partitioning` comes in this late because it has no rule for `vmap`. On one device it does nothing."""
+
+    def partitioned(*leaves: Array) -> list[Array]:
+        run = functools.partial(_bind, share_p, call.wanted)
+        return partitioning.on_auto_axes(run, call.arguments.unflatten(leaves), call.results(leaves))
+
+    return mlir.lower_fun(partitioned)(ctx, *leaves)
 
 
-@attention_p.def_impl
-def _run_eagerly(*leaves: Array, call: Call) -> Any:
-    with jax.disable_jit(False):
-        return _compiled(*leaves, call=call)
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(_result_types)
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    ad.primitive_jvps[primitive] = _no_derivative
+    return primitive
 
 
-_compiled = jax.jit(attention_p.bind, static_argnames="call")
-batching.primitive_batchers[attention_p] = _batch
-ad.primitive_jvps[attention_p] = _no_derivative
+share_p = _primitive("pallas_attn_share")  # On the arrays of one device.
 for _platform in (None, "cpu", "cuda"):  # Named platforms get a branch each when several are exported at once.
-    mlir.register_lowering(attention_p, _lower, platform=_platform)
+    mlir.register_lowering(share_p, _lower_share, platform=_platform)
+
+whole_p = _primitive("pallas_attn")  # On arrays that XLA may yet split.
+mlir.register_lowering(whole_p, _lower_whole)
+prim_requires_devices_during_lowering.add(whole_p)

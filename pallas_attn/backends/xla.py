@@ -86,8 +86,10 @@ class _Tiled:
         self.operands = self.pad(problem.operands)
         self.strip = Strip.of(problem, rows, columns, 1, transposed=False)
         self.records = plan.records(plan.classify(problem, self.grid).merged(-3))
+        # A lone tile needs no plan, except in a ring, whose steps have offsets and may be wholly hidden.
+        self.is_one_step = math.prod(self.grid.shape) == 1 and problem.operands.offset is None
         # Rows of the batch go one by one if each has its own tiles to skip, or its own place in the strip.
-        apart = [self.records.shape[:-3]] if math.prod(self.grid.shape) > 1 else []
+        apart = [] if self.is_one_step else [self.records.shape[:-3]]
         if self.strip and problem.table is not None:
             self.relative = self.strip.build(problem.table, None).strip
             apart += [] if problem.operands.offset is None else [problem.operands.offset.shape[:-3]]
@@ -114,7 +116,7 @@ class _Tiled:
         return step(0, carry) if math.prod(shape) == 1 else lax.fori_loop(0, math.prod(shape), step, carry)
 
     def each_tile[C](self, place: _Place, body: Callable[[_Place, C], C], carry: C) -> C:
-        if math.prod(self.grid.shape) == 1:
+        if self.is_one_step:
             return body(place, carry)
         record = place.take(self.records, (place.query // self.grid.rows, 1)).ravel()
         walk = plan.Walk.of(lambda i: record[i], len(record))
@@ -174,7 +176,7 @@ def forward(problem: Problem, target: Target) -> tuple[Array, Normaliser]:
         key, value = tiled.keys_and_values(place, tile)
         # An axis of size 1 after the rows lets per-row state broadcast like an operand.
         x = tiled.score(place, tile, key).values[..., None, :]
-        units = scores.Units.of(problem, jax.tree.map(lambda a: a, tile))
+        units = scores.Units.of(problem, tile)
         running, weights, decay = carry[1].absorb(x, units, lambda a: a[..., None])
         weights = dropout.drop(weights[..., 0, :], tile, rate)
         return carry[0] * decay + tiled.per_head("ts,sd->td", weights, value), running

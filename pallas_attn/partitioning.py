@@ -1,0 +1,82 @@
+"""Splits a pass across the devices of a mesh: by `shard_map` on Explicit axes, by XLA's partitioner on Auto axes."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pallas_attn import ring
+from pallas_attn.layout import Layout
+from pallas_attn.problem import Gradients, Problem
+
+type Run = Callable[..., Any]
+
+
+def _local(run: Run, layout: Layout, results: Any) -> Run:
+    if isinstance(results, Gradients):
+        return functools.partial(ring.backward, run, layout, results)
+    return functools.partial(ring.forward, run, layout)
+
+
+def on_explicit_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> Any:
+    """`run(*arguments)` on each device's share. `results` has the shapes of what it returns."""
+    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(arguments)]
+    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+    if mesh is None:
+        return run(*arguments)
+    layout = Layout.of(arguments[0], shardings[0].spec, shardings[1].spec, mesh.shape)
+    in_specs = layout.specs(arguments)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            _local(run, layout, results),
+            in_specs=in_specs,
+            out_specs=layout.specs(results),
+            axis_names=frozenset(mesh.explicit_axes),
+            check_vma=False,
+        )(*jax.reshard(arguments, in_specs))
+
+
+def aligned(problem: Problem) -> Problem:
+    """Gives all of a problem's arrays the shardings that its passes use, so that they can be combined."""
+    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(problem)]
+    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+    if mesh is None:
+        return problem
+    specs = Layout.of(problem, shardings[0].spec, shardings[1].spec, mesh.shape).specs(problem)
+    return jax.reshard(problem, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+
+
+def on_auto_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> list[Array]:
+    """The same where shardings are known only once XLA has propagated them. Returns the leaves of the results."""
+    leaves, tree = jax.tree.flatten(arguments)
+    shapes = tree.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+
+    def flat(function: Run) -> Run:
+        return lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves)))
+
+    def partition(mesh: Any, given: Any, _: Any) -> Any:
+        layout = Layout.of(shapes[0], given[0].sharding.spec, given[1].sharding.spec, mesh.shape)
+        ins, outs = ([NamedSharding(mesh, spec) for spec in jax.tree.leaves(layout.specs(x))] for x in (shapes, results))
+        return mesh, flat(_local(run, layout, results)), outs, tuple(ins)
+
+    partitioned = custom_partitioning(flat(run))
+    partitioned.def_partition(partition, sharding_rule=_rule(shapes, results))
+    return partitioned(*leaves)
+
+
+def _rule(arguments: tuple[Any, ...], results: Any) -> str:
+    """Names the axes that correspond, in einsum's notation, for propagating shardings through a pass."""
+    problem, unrelated = arguments[0], itertools.count()
+    key_heads = ("h",) if problem.group == 1 else ("k",)
+    names = Layout(tuple((f"b{i}",) for i in range(len(problem.batch))), ("h",), key_heads, ("t",), ("s",))
+
+    def factors(spec: P) -> str:
+        return " ".join(name or f"u{next(unrelated)}" for name in spec)
+
+    return " -> ".join(", ".join(map(factors, jax.tree.leaves(names.specs(side)))) for side in (arguments, results))
