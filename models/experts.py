@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from models.cache import LayerCache
 from models.config import ACTIVATIONS, Config, Experts
@@ -33,14 +34,20 @@ class SwitchMLP(nnx.Module):
             chosen = jax.nn.one_hot(choices, self.experts.count, dtype=bool) & layout.real[..., None]
             cache = dataclasses.replace(cache, routed=cache.routed + chosen.sum(1, dtype=jnp.int32))
         weights = jnp.where(ahead < self.experts.capacity, shares.max(-1), 0)
-        out = self._by_expert(x.reshape(-1, x.shape[-1]), choices.ravel()).reshape(x.shape)
-        return (out * weights[..., None]).astype(x.dtype), cache
+        by_expert = SwitchMLP._by_expert
+        if any(spec := jax.typeof(x).sharding.spec):  # Each device sorts its own rows.
+            rows = PartitionSpec(spec[0])
+            by_expert = jax.shard_map(
+                by_expert, in_specs=(PartitionSpec(), rows, rows), out_specs=rows, check_vma=False
+            )
+        return (by_expert(self, x, choices) * weights[..., None]).astype(x.dtype), cache
 
     def _by_expert(self, x: Array, choices: Array) -> Array:
-        order, sizes = jnp.argsort(choices), jnp.bincount(choices, length=self.experts.count).astype(jnp.int32)
+        order = jnp.argsort(choices.ravel())
+        sizes = jnp.bincount(choices.ravel(), length=self.experts.count).astype(jnp.int32)
 
         def multiply(y: Array, kernels: nnx.Param) -> Array:
             return lax.ragged_dot(y, kernels[...].astype(y.dtype), sizes, self.config.precision)
 
-        hidden = ACTIVATIONS[self.config.activation](multiply(x[order], self.ups))
-        return multiply(hidden, self.downs)[jnp.argsort(order)]
+        hidden = ACTIVATIONS[self.config.activation](multiply(x.reshape(-1, x.shape[-1])[order], self.ups))
+        return multiply(hidden, self.downs)[jnp.argsort(order)].reshape(x.shape)

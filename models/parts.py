@@ -1,6 +1,6 @@
 """Flax's layers, set up from a configuration."""
 
-import jax.numpy as jnp
+import jax
 from flax import nnx
 from jax import Array
 
@@ -26,8 +26,13 @@ def table(config: Config, rows: int, rngs: nnx.Rngs) -> nnx.Embed:
 
 
 def look_up(table: nnx.Embed, ids: Array) -> Array:
-    """An id past the table's end gives NaN."""
-    return jnp.take(table.embedding[...], ids, axis=0).astype(table.dtype)
+    """An id outside the table gives NaN. The result is sharded as the ids are."""
+    rows = (
+        table.embedding[...]
+        .at[ids]
+        .get(mode="fill", wrap_negative_indices=False, out_sharding=jax.typeof(ids).sharding)
+    )
+    return rows.astype(table.dtype)
 
 
 class MLP(nnx.Module):

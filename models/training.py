@@ -23,13 +23,16 @@ def loss(model: Trainable, batch: Batch) -> Array:
     """The mean cross-entropy of every token that directly follows another of its document."""
     run = model.run(**batch)["decoder"]
     tokens = jnp.asarray(batch["decoder_input_ids" if isinstance(model, EncoderDecoder) else "input_ids"])
-    return _next_token_loss(model.logits(run.hidden[:, :-1]), tokens, run.layout.documents)
+    return next_token_loss(model.logits(run.hidden), tokens, run.layout.documents)
 
 
 @jax.jit
-def _next_token_loss(logits: Array, tokens: Array, documents: Array) -> Array:
-    counted = (documents[:, 1:] == documents[:, :-1]) & (documents[:, 1:] >= 0)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.where(counted, tokens[:, 1:], 0))
+def next_token_loss(logits: Array, tokens: Array, documents: Array) -> Array:
+    # The labels move rather than the logits, which are by far the largest array.
+    following = jnp.pad(documents[:, 1:], ((0, 0), (0, 1)), constant_values=-1)
+    counted = (following == documents) & (documents >= 0)
+    labels = jnp.where(counted, jnp.roll(tokens, -1, axis=1), 0)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     return jnp.where(counted, losses, 0).sum() / jnp.maximum(counted.sum(), 1)
 
 

@@ -38,13 +38,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
     model, documents = _model_and_documents(arguments, text.paragraphs(arguments.files))
+    variants = [model, *([model.replace(implementation=arguments.against)] if arguments.against else [])]
+    for variant in variants:  # Tracing finds an implementation that cannot run, before the first run rather than after.
+        jax.eval_shape(variant, np.zeros((1, 2), np.int32))
     rows = text.pack(documents, arguments.length)
     mesh = jax.make_mesh((arguments.devices,), ("rows",)) if arguments.devices > 1 else None
     optimizer = training.adamw(arguments.learning_rate or (3e-5 if arguments.model else 3e-3), arguments.steps)
     curves = []
-    for implementation in [arguments.implementation, *filter(None, [arguments.against])]:
-        name, batches = implementation or "default", text.batches(rows, arguments.batch, arguments.seed)
-        variant = model.replace(implementation=implementation)
+    for variant in variants:
+        name, batches = variant.config.implementation or "default", text.batches(rows, arguments.batch, arguments.seed)
         _, losses = training.train(variant, batches, arguments.steps, optimizer=optimizer, mesh=mesh)
         print(f"{name}: loss {losses[0]:.4f} at step 1, {losses[-1]:.4f} at step {len(losses)}")
         curves.append((name, losses))

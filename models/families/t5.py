@@ -32,7 +32,7 @@ def _t5_config(settings: Settings) -> Config:
         decoder_layers=settings.get("num_decoder_layers", shared["layers"]),
         activation=settings.get("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")),
         gated=settings.get("is_gated_act", kind.startswith("gated-")),
-        # Older files scale the output if and only if they tie it. Newer ones say so apart.
+        # Older files scale the output if and only if they tie it. Newer ones have a setting for each.
         scale_output=settings.get("scale_decoder_outputs", shared["tied"]),
     )
 

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import models
-from models import checkpoint, comparison, families, text
+from models import checkpoint, comparison, families, text, training
 from models.families.family import Settings
 from tests.models.helpers import flax_attention
 
@@ -103,3 +103,9 @@ def gradient_difference(actual, expected):
     pairs = [tuple(map(np.asarray, x)) for x in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)]
     floor = max(abs(theirs).max() for _, theirs in pairs) / 100
     return np.max([abs(ours - theirs).max() / max(abs(theirs).max(), floor) for ours, theirs in pairs])
+
+
+def loss_slope(logits, batch):
+    """The gradient of a packed batch's loss with respect to its logits, so that one forward pass serves two checks."""
+    side = "decoder_" if "decoder_input_ids" in batch else ""
+    return jax.grad(training.next_token_loss)(logits, batch[f"{side}input_ids"], batch[f"{side}segment_ids"])

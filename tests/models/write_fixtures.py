@@ -86,6 +86,7 @@ def documents(model):
         if model.config.is_encoder_decoder:
             call["decoder_input_ids"] = torch.randint(3, VOCAB, (1, length), generator=rng)
         if model.config.model_type == "bert":
+            call["input_ids"][0, 0] = 3  # Stands for [CLS].
             call["token_type_ids"] = (torch.arange(call["input_ids"].shape[1]) >= 4).long()[None]
     return calls
 
@@ -135,19 +136,24 @@ def objective(model, calls, results):
 def generate(model, call, **search):
     """Without a cache, under which transformers forgets how full Switch's experts are."""
     prompt = call["input_ids"]
-    search |= {"max_new_tokens": NEW_TOKENS, "use_cache": False, "do_sample": False, "pad_token_id": 0}
+    search = {"max_new_tokens": NEW_TOKENS, "use_cache": False, "do_sample": False, "pad_token_id": 0} | search
     tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), **search)[0].tolist()
     new = tokens[1 if model.config.is_encoder_decoder else prompt.shape[1] :]
     return new + [-1] * (NEW_TOKENS - len(new))
 
 
 def searches(model, calls):
+    endless = [generate(model, call, eos_token_id=VOCAB) for call in calls]
+    early = [generate(model, call, eos_token_id=VOCAB, num_beams=5, max_new_tokens=3)[:3] for call in calls]
     # An end token that does turn up, so that rows and beams end at different steps.
-    end = generate(model, calls[0], eos_token_id=VOCAB)[3]
+    end = endless[0][3]
     kinds = {"greedy": {}, "beams": {"num_beams": 5, "early_stopping": "never"}}
     kinds["short beams"] = kinds["beams"] | {"length_penalty": 0.0}
     found = {name: [generate(model, call, eos_token_id=end, **kind) for call in calls] for name, kind in kinds.items()}
-    return {name: torch.tensor(x) for name, x in (found | {"end": [end]}).items()}
+    return {
+        name: torch.tensor(x)
+        for name, x in (found | {"end": [end], "endless": endless, "three-step beams": early}).items()
+    }
 
 
 def write_checkpoint(name, architecture, settings):

@@ -1,0 +1,52 @@
+import functools
+import shutil
+import string
+
+import huggingface_hub
+import jax
+import pytest
+import tokenizers
+
+from tests.models import oracle
+
+
+@pytest.fixture(autouse=True)
+def quick_and_exact():
+    """On a CPU, compiling takes most of these tests' time. On a GPU, Flax's float32 attention would be rounded."""
+    option = "jax_disable_most_optimizations"
+    before = jax.config.values[option]
+    on_cpu = jax.default_backend() == "cpu"
+    jax.config.update(option, before or on_cpu)
+    with jax.default_matmul_precision(None if on_cpu else "highest"):
+        yield
+    jax.config.update(option, before)
+
+
+@functools.cache
+def why_unavailable(name):
+    try:
+        huggingface_hub.model_info(name, timeout=10)
+    except Exception as error:  # Whatever the HTTP client of the day raises.
+        return f"{name} cannot be downloaded: {type(error).__name__}"
+
+
+@pytest.fixture(autouse=True)
+def skip_when_offline(request):
+    if request.node.get_closest_marker("download") and (reason := why_unavailable(request.getfixturevalue("name"))):
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """Copies a tiny checkpoint, and gives it a tokenizer of letters."""
+
+    def make(name):
+        folder = shutil.copytree(oracle.FOLDER / name, tmp_path / name)
+        vocab = {token: i for i, token in enumerate(["<unk>", "<s>", "</s>", *string.ascii_lowercase, *" </>"])}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], unk_token="<unk>"))
+        tokenizer.add_special_tokens(["<s>", "</s>"])
+        tokenizer.decoder = tokenizers.decoders.Fuse()
+        tokenizer.save(folder / "tokenizer.json")
+        return folder
+
+    return make

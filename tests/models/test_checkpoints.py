@@ -1,0 +1,140 @@
+"""Loading: other spellings give the same model, and anything else is an error that names it."""
+
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import models
+from tests.models import oracle
+
+OLD_ROPE = {"type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+
+
+def edit_config(folder, **changes):
+    """None removes a setting."""
+    values = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({name: x for name, x in values.items() if x is not None}))
+    return folder
+
+
+def edit_weights(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+    return folder
+
+
+def renamed(old, new):
+    return lambda tensors: {re.sub(old, new, name): x for name, x in tensors.items()}
+
+
+def assert_same(folder):
+    model, original = models.load(folder, implementation="xla"), oracle.load(folder.name)
+    assert model.config == original.config
+    jax.tree.map(np.testing.assert_array_equal, model, original)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        (
+            "llama",
+            {
+                "rope_parameters": None,
+                "rope_theta": 500,
+                "rope_scaling": OLD_ROPE | {"original_max_position_embeddings": 24},
+            },
+        ),
+        ("bloom", {"hidden_size": None, "n_embed": 24, "n_head": None, "num_attention_heads": 3}),
+        (
+            "t5-gated",
+            {"scale_decoder_outputs": None, "tie_word_embeddings": False, "dense_act_fn": None, "is_gated_act": None},
+        ),
+        ("switch", {"encoder_sparse_step": None, "decoder_sparse_step": None}),
+    ],
+)
+def test_older_spellings_of_the_config_give_the_same_model(copy, name, changes):
+    assert_same(edit_config(copy(name), **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("bert", renamed(r"LayerNorm\.weight", "LayerNorm.gamma")),
+        ("gpt2", renamed(r"^transformer\.", "")),
+        ("gpt2", lambda x: x | {"lm_head.weight": x["transformer.wte.weight"]}),
+        ("t5", renamed("^shared", "decoder.embed_tokens")),
+    ],
+)
+def test_other_names_for_the_weights_give_the_same_model(copy, name, change):
+    assert_same(edit_weights(copy(name), change))
+
+
+def test_a_config_saved_on_windows_gives_the_same_model(copy):
+    path = copy("gpt2") / "config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_same(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("llama", {"model_type": "mistral"}, "model_type='mistral'"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ("llama", {"rope_parameters": {"rope_type": "linear"}}, "needs a positive factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"hidden_act": "mish"}, "activation 'mish'"),
+        ("llama", {"attention_bias": False}, r"unexplained weights layers\.0\.self_attn\.k_proj\.bias"),
+        ("llama", {"num_key_value_heads": 4}, r"k_proj\.bias is bfloat16 \(32,\), but config.json implies"),
+        ("bert", {"architectures": ["BertForQuestionAnswering"]}, "BertForQuestionAnswering"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("bert", {"is_decoder": True}, "is_decoder"),
+        ("bert", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"n_layer": "3"}, "n_layer must be of type int"),
+        ("gpt2", {"n_layer": 4}, r"lacks weights h\.3\.attn\.c_attn\.bias"),
+        ("gpt2", {"tie_word_embeddings": False}, r"lacks weights lm_head\.weight"),
+        ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual_connection_post_layernorm"),
+        ("switch", {"router_dtype": "bfloat16"}, "router_dtype"),
+    ],
+)
+def test_an_unsupported_or_wrong_setting_is_named(copy, name, changes, message):
+    with pytest.raises(ValueError, match=message):
+        models.load(edit_config(copy(name), **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("gpt2", renamed("ln_f.bias", "extra"), "lacks weights ln_f.bias and has unexplained weights extra"),
+        (
+            "t5",
+            lambda x: x | {"encoder.embed_tokens.weight": -x["shared.weight"]},
+            "unexplained weights encoder.embed_tokens",
+        ),
+        ("gpt2", lambda x: {k: v.astype(np.int8) for k, v in x.items()}, "is int8"),
+    ],
+)
+def test_a_missing_or_unexplained_weight_is_named(copy, name, change, message):
+    with pytest.raises(ValueError, match=message):
+        models.load(edit_weights(copy(name), change))
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "contents", "message"),
+    [
+        ("gpt2", "config.json", None, "has no config.json"),
+        ("gpt2", "config.json", "{", "config.json of .* is not valid JSON"),
+        ("gpt2", "model.safetensors", None, "has neither model.safetensors"),
+        ("gpt2", "model.safetensors", "version 1, a pointer to a large file", "is not a safetensors file"),
+        ("llama", "model-00002-of-00003.safetensors", None, "has no model-00002-of-00003.safetensors"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(copy, name, file, contents, message):
+    path = copy(name) / file
+    path.unlink() if contents is None else path.write_text(contents)
+    with pytest.raises((ValueError, OSError), match=message):
+        models.load(path.parent)

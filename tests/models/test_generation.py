@@ -1,0 +1,92 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import models
+from models import search, text
+from tests.models import oracle
+from tests.models.helpers import difference, new_model
+
+SEARCHES = {"greedy": {}, "beams": {"num_beams": 5}, "short beams": {"num_beams": 5, "length_penalty": 0.0}}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "left"),
+    [
+        ("llama", "greedy", False),
+        ("bigcode-multihead", "beams", True),
+        ("bloom", "short beams", True),
+        ("switch", "beams", False),
+    ],
+)
+def test_a_padded_batch_generates_what_the_oracle_does(name, kind, left):
+    expected, batch = oracle.expected(name), text.pad(oracle.documents(name)["input_ids"], left=left)
+    found = models.generate(oracle.load(name), **batch, max_new_tokens=6, end_tokens=expected["end"], **SEARCHES[kind])
+    assert found.tolist() == expected[kind].tolist()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "switch", "fire"])
+def test_chunks_of_any_length_and_padding_extend_a_cache_to_the_uncached_logits(name):
+    model = new_model(positions="fire", max_distance=4, layers=1) if name == "fire" else oracle.load(name)
+    documents = oracle.documents("switch" if name == "switch" else "gpt2")
+    rows = documents.get("decoder_input_ids", documents["input_ids"])
+    whole = np.asarray(model(**oracle.padded(documents)))
+    memory = model.encode(**text.pad(documents["input_ids"])) if name == "switch" else None
+    cache, done = model.init_cache(3, 20), np.zeros(3, int)
+    # Slots not yet written must never be read.
+    cache = jax.tree.map(lambda x: x * jnp.nan if x.ndim == 4 else x, cache)
+    for sizes, left in [((5, 1, 3), True), ((1, 2, 5), False), ((5, 2, 1), True)]:
+        chunks = [row[start : start + size] for row, start, size in zip(rows, done, sizes, strict=True)]
+        logits, cache = model.extend(cache, **text.pad(chunks, left=left), memory=memory)
+        done += sizes
+        assert cache.lengths.tolist() == done.tolist()
+        assert difference(logits, whole[range(3), done - 1]) < 1e-5
+
+
+def test_capacity_is_rounded_up_and_overflow_is_an_error_under_jit_too():
+    model = new_model(layers=1, implementation="reference")
+    assert [model.init_cache(1, n).capacity for n in (1, 128, 129)] == [128, 128, 256]
+    _, full = model.extend(model.init_cache(1, 100), np.ones((1, 128), int))
+    with pytest.raises(ValueError, match="a row needs 129 slots and its capacity is 128"):
+        model.extend(full, [[1]])
+    with pytest.raises(Exception, match="a row needs 129 slots and its capacity is 128"):
+        jax.block_until_ready(jax.jit(lambda cache: model.extend(cache, [[1]]))(full))
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "weights"),
+    [(1, None, 1, [2, 4, 1, 3]), (0.5, None, 1, [4, 16, 1, 9]), (1, 3, 1, [2, 4, 0, 3]), (1, None, 0.6, [0, 4, 0, 3])],
+)
+def test_sampling_draws_from_the_distribution_asked_for(temperature, top_k, top_p, weights):
+    plan = search.Search(1, (), 1, 1.0, temperature, top_k, top_p)
+    tokens = jax.jit(plan.choose)(np.log(np.tile([2.0, 4, 1, 3], (20_000, 1))), jax.random.key(0))
+    shares = np.bincount(tokens, minlength=4) / len(tokens)
+    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), rtol=0.1)
+
+
+def test_sampling_depends_on_the_key_alone_and_differs_between_rows():
+    model = new_model(layers=1, implementation="reference")
+    sample = functools.partial(models.generate, model, [[1, 2], [1, 2]], max_new_tokens=8, temperature=2.0)
+    first, again, other = (sample(key=jax.random.key(seed)).tolist() for seed in (0, 0, 1))
+    assert first == again != other
+    assert first[0] != first[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_new_tokens": 0}, "max_new_tokens must be at least 1"),
+        ({"max_new_tokens": 31}, "positions for 32 tokens, but a document needs 33"),
+        ({"temperature": 1.0}, "needs a key"),
+        ({"temperature": 1.0, "num_beams": 2}, "Beam search does not sample"),
+        ({"top_k": 5}, "need a temperature"),
+        ({"attention_mask": [[0, 0, 0]]}, "row 0 is all padding"),
+        ({"attention_mask": [[1, 0, 1]]}, "row 0 one resumes at column 2"),
+    ],
+)
+def test_a_bad_request_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        models.generate(oracle.load("gpt2"), [[1, 2, 3]], **{"max_new_tokens": 2} | options)

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+import models
+from models import text
+from models.commands import main
+from tests.models import oracle
+from tests.models.helpers import difference
+
+pytestmark = pytest.mark.download
+
+
+def check_output(model, name):
+    values = oracle.REAL[name]
+    output = oracle.output(model, oracle.padded(values["documents"], left=True))
+    assert difference(output[:, values["columns"]], values["output"]) < oracle.TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2"])
+def test_embeddings_match_and_put_like_texts_together(name):
+    retriever, values = models.Retriever.load(name, implementation="xla"), oracle.REAL[name]
+    check_output(retriever.model, name)
+    vectors = retriever.embed(values["texts"])
+    assert difference(vectors[:, values["columns"]], values["embeddings"]) < oracle.TOLERANCE
+    cat, kitten, rates = vectors
+    assert cat @ kitten > cat @ rates + 0.4
+
+
+@pytest.mark.parametrize("name", ["cross-encoder/ms-marco-MiniLM-L6-v2"])
+def test_the_reranker_scores_and_orders_passages_as_the_oracle_does(name, capsys):
+    values = oracle.REAL[name]
+    (query, *_), passages = zip(*values["texts"], strict=True)
+    scores = models.Retriever.load(name, implementation="xla").score(query, passages)
+    assert difference(scores, values["scores"]) < oracle.TOLERANCE
+    assert main(["rerank", name, query, *passages, "--dtype=float32", "--implementation=xla"]) == 0
+    printed = [line.split(maxsplit=1)[1] for line in capsys.readouterr().out.splitlines()]
+    assert printed == [passages[i] for i in np.argsort(values["scores"])[::-1]]
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "google-t5/t5-small"])
+def test_tokens_logits_and_greedy_text_match(name):
+    model, values = models.load(name, implementation="xla"), oracle.REAL[name]
+    prompts = models.Tokenizer(name).encode(values["texts"])
+    assert prompts == values["documents"]["input_ids"]
+    check_output(model, name)
+    assert models.generate(model, **text.pad(prompts, left=True), max_new_tokens=6).tolist() == values["greedy"]
