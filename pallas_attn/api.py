@@ -104,7 +104,7 @@ def _problem(**given: Any) -> Problem:
         dropout_rate=arguments.dropout_rate(given["dropout_rate"]),
         reproducible=bool(given["reproducible"]),
         implementation=dispatch.check_name(given["implementation"]),
-        tuning=given["tuning"] or Tuning(),
+        tuning=arguments.tuning(given["tuning"]),
     )
     offset = optional("query_offset", arguments.per_row, tuple(batch), -FAR // 2, FAR // 2)
     uses_positions = any(x is not None for x in (settings.left, settings.right, slopes, table))

@@ -13,6 +13,7 @@ from jax import Array
 from pallas_attn import dropout
 from pallas_attn.biases import ALiBi, RelativeBias
 from pallas_attn.problem import Shape
+from pallas_attn.tuning import Tuning
 from pallas_attn.visibility import FAR
 
 
@@ -205,6 +206,12 @@ def dropout_rate(rate: Any) -> float:
     if not (isinstance(rate, numbers.Real) and 0 <= float(rate) <= 1):
         raise ValueError(f"dropout_rate must be a Python number from 0 to 1, got {rate!r}.")
     return float(rate)
+
+
+def tuning(x: Any) -> Tuning:
+    if not isinstance(x, Tuning | None):
+        raise TypeError(f"tuning must be a pallas_attn.Tuning or None, got {x!r}.")
+    return x or Tuning()
 
 
 def noise(rng: Any, broadcast: bool, scores: Shape) -> tuple[Array, Array]:

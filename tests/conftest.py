@@ -35,3 +35,9 @@ def kernel(request):
 @pytest.fixture(params=["xla", "kernel"])
 def implementation(request):
     return request.getfixturevalue("kernel") if request.param == "kernel" else request.param
+
+
+@pytest.fixture(params=["xla", pytest.param("kernel", marks=pytest.mark.gpu)])
+def native(request):
+    """Like `implementation`, for cases that are too many or too large to interpret."""
+    return request.getfixturevalue("kernel") if request.param == "kernel" else request.param
