@@ -3,13 +3,12 @@
 import functools
 import importlib
 import warnings
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from pallas_attn.problem import Problem
 from pallas_attn.target import Target
 
-KERNELS = ("hopper",)  # The fastest first.
+KERNELS = ("hopper", "ampere")  # The fastest first.
 NAMES = (*KERNELS, "xla", "reference")
 
 
@@ -28,34 +27,33 @@ def default_target() -> Target:
     return Target.of()
 
 
-def _module(name: str) -> ModuleType:
+def _backend(name: str) -> Any:
     """Imported on first use: Pallas takes a while to load, and a CPU never needs it."""
-    return importlib.import_module(f"pallas_attn.backends.{name}")
+    module = importlib.import_module(f"pallas_attn.backends.{name}")
+    return module.BACKEND if name in KERNELS else module
 
 
 def choose(problem: Problem, target: Target) -> Choice:
     if name := problem.settings.implementation:
-        if name in KERNELS and (reason := _module(name).unsupported(problem, target)):
+        if name in KERNELS and (reason := _backend(name).unsupported(problem, target)):
             raise NotImplementedError(f"implementation={name!r} cannot run this call: {reason}.")
         return Choice(name, "it was asked for by name")
     if target.platform != "cuda":
         return Choice("xla", f"the kernels need an NVIDIA GPU, and the device is {target.name}")
-    reasons = []
     for name in KERNELS:
-        if not (reason := _module(name).unsupported(problem, target)):
+        if not (reason := _backend(name).unsupported(problem, target)):
             return Choice(name, f"it is the fastest on {target.name}")
-        reasons.append(reason)
-    return Choice("xla", "; ".join(dict.fromkeys(reasons)))
+    return Choice("xla", str(reason))
 
 
-def backend_for(problem: Problem, platform: str) -> tuple[ModuleType, Target]:
+def backend_for(problem: Problem, platform: str) -> tuple[Any, Target]:
     # A kernel that is asked for by name is built for the default device, whatever then runs it.
     is_named_kernel = problem.settings.implementation in KERNELS
     target = Target.of(None if is_named_kernel and platform == "cpu" else platform)
     choice = choose(problem, target)
     if target.platform == "cuda" and choice.name == "xla" and not problem.settings.implementation:
         _warn_once(choice.reason)
-    return _module(choice.name), target
+    return _backend(choice.name), target
 
 
 @functools.cache

@@ -12,6 +12,13 @@ class Target:
     capability: tuple[int, ...] = ()  # Of an NVIDIA GPU; empty for any other device.
     cores: int = 1
 
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that one block may use, from the table of compute capabilities in CUDA's programming guide."""
+        if self.capability in ((8, 0), (8, 7)):
+            return 163 * 1024
+        return (227 if self.capability[0] in (9, 10, 11) else 99) * 1024
+
     @staticmethod
     def of(platform: str | None = None) -> "Target":
         """What lowering for `platform` aims at, or the default device.

@@ -1,6 +1,7 @@
 """Overrides for the choices that affect speed and nothing else."""
 
 import dataclasses
+from collections.abc import Iterable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +18,9 @@ class Tiles:
     splits: int | None = None  # Blocks that share a row tile: by keys going forward, by query heads going backward.
     fused: bool | None = None  # Backward: one kernel that adds into dQ, or a kernel of its own for dQ.
     x: tuple = ()  # EXPERIMENT
+
+    def override(self, choices: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+        return list(dict.fromkeys((self.rows or rows, self.columns or columns) for rows, columns in choices))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -41,7 +41,7 @@ def test_exactly_the_tiles_with_a_visible_score_are_visited(seed, rule, transpos
 
     seen = seen.T if transposed else seen
     counts = seen.reshape(-1, size, seen.shape[1] // size, size).sum((1, 3))
-    for row, tiles, partial in zip(counts, *jax.device_get(jax.jit(jax.vmap(visited))(records)), strict=True):
+    for row, tiles, partial in zip(counts, *jax.device_get(jax.lax.map(visited, records)), strict=True):
         assert tiles[:partial].tolist() == np.flatnonzero((row > 0) & (row < size**2)).tolist()
         assert tiles[partial:][tiles[partial:] >= 0].tolist() == np.flatnonzero(row == size**2).tolist()
 

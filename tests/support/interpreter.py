@@ -20,7 +20,7 @@ from jax._src.state import indexing
 from jax._src.state.types import AbstractRef
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn import passes
+from pallas_attn import dispatch, passes
 from pallas_attn.target import Target
 
 # With so few multiprocessors, even small cases make each block claim several items.
@@ -226,7 +226,7 @@ STOCK_RUN = passes.Call.run
 
 def _run(call, platform, *leaves):
     """The interpreter's effects cannot pass through `checkpoint` or `shard_map`, so each pass runs in a callback."""
-    if call.arguments.unflatten(leaves)[0].settings.implementation != "hopper":
+    if call.arguments.unflatten(leaves)[0].settings.implementation not in dispatch.KERNELS:
         return STOCK_RUN(call, platform, *leaves)
 
     def run(*arrays):

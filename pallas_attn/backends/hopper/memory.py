@@ -1,4 +1,4 @@
-"""Shared memory: tile types, rings of buffers between warpgroups, and stores to global memory."""
+"""Rings of buffers between warpgroups, and stores through shared memory."""
 
 import itertools
 import math
@@ -10,35 +10,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.problem import Index, round_up
-
-type Ref = Any
-
-ROWS = 64  # Of each warpgroup: the height of a wgmma.
-MATRIX = plgpu.Layout.WGMMA
-PER_ROW = MATRIX.reduce(1)
-PER_COLUMN = MATRIX.reduce(0)
-CAPACITY = 227 * 1024 - 512  # Less room for the barriers.
-
-
-def swizzle_for(width: int, dtype: Any) -> int:
-    return math.gcd(width * jnp.dtype(dtype).itemsize, 128)
-
-
-def tiles(shape: tuple[int, ...], dtype: Any, swizzle: int | None = None) -> Any:
-    """Matrices in the layout that TMA writes and wgmma reads."""
-    swizzle = swizzle or swizzle_for(shape[-1], dtype)
-    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
-
-
-def size_of(scratch: Any) -> int:
-    buffers = (x for x in jax.tree.leaves(scratch) if not isinstance(x, plgpu.Barrier))
-    return sum(round_up(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize, 1024) for x in buffers)
-
-
-def span(start: Index, size: int, multiple: int | None = None) -> Any:
-    return pl.ds(pl.multiple_of(start, multiple or size), size)
+from pallas_attn.backends.kernels.tiles import MATRIX, ROWS, Ref, in_shared_memory, span, swizzle_for
+from pallas_attn.problem import Index
 
 
 class Ring(NamedTuple):
@@ -84,14 +57,14 @@ class Ring(NamedTuple):
 def outbox(warpgroups: int, width: int, granule: int, dtype: Any) -> Any:
     """Panels, `width` wide in all for each warpgroup, for sending tiles whose widths are multiples of `granule`."""
     panel = swizzle_for(math.gcd(width, granule), dtype) // jnp.dtype(dtype).itemsize
-    return tiles((warpgroups, width // panel, ROWS, panel), dtype)
+    return in_shared_memory((warpgroups, width // panel, ROWS, panel), dtype)
 
 
 def panels_of(outbox: Ref, warpgroup: Array) -> list[Ref]:
     return [outbox.at[warpgroup, i] for i in range(outbox.shape[1])]
 
 
-def send(value: Array, panels: list[Ref], target: Ref, index: tuple[Any, ...], column: Index = 0, add: bool = False) -> None:
+def send(panels: list[Ref], value: Array, target: Ref, index: tuple[Any, ...], column: Index, add: bool) -> None:
     """Stores or adds a warpgroup's tile at `target[*index, column:]`, as many panels at a time as there are."""
     width = panels[0].shape[1]
     for starts in itertools.batched(range(0, value.shape[1], width), len(panels)):

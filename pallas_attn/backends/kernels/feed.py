@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +11,8 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import plan
-from pallas_attn.backends.hopper import memory
-from pallas_attn.backends.hopper.memory import MATRIX, PER_COLUMN, PER_ROW, ROWS, Ref, span
-from pallas_attn.backends.hopper.schedule import divide
+from pallas_attn.backends.kernels import tiles
+from pallas_attn.backends.kernels.tiles import MATRIX, PER_COLUMN, PER_ROW, ROWS, Ref, divide, span
 from pallas_attn.problem import Index, Operands, Shape, Upstream, pad_axes
 from pallas_attn.relative import Relative
 
@@ -56,21 +54,17 @@ def slab(outer: Shape, batch: Shape, row: Array, head: Index) -> Index:
     return index
 
 
-def spread_rows(vector: Array, columns: int) -> Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (ROWS, columns), (0,)), MATRIX)
-
-
-def column_indices(columns: int) -> tuple[Array, Array]:
-    """The columns of a tile as a sum: the part that depends on the lane, and the part that is a constant."""
-    index = plgpu.broadcasted_iota(jnp.int32, (ROWS, columns), 1, layout=MATRIX)
-    return index & 6, index & ~6
-
-
 class Feed:
-    """Scalars and vectors travel as 32-bit words, so that each ring needs one small buffer for all of them."""
+    """Scalars and vectors travel as 32-bit words, so that one small buffer can hold them all.
 
-    def __init__(self, inputs: Inputs, grid: plan.Grid) -> None:
-        self.grid, self.inputs = grid, inputs
+    With `clips`, operands go through shared memory by copies that stop at an array's edge. Without,
+    they are read straight from global memory, padded to whole tiles and in the tiles' orientation.
+    """
+
+    def __init__(self, inputs: Inputs, grid: plan.Grid, clips: bool) -> None:
+        self.grid, self.inputs, self.clips = grid, inputs, clips
+        self.multiples = (8, 8) if clips else (grid.rows, grid.columns)  # Of the tokens along the rows and columns.
+        self.turns_tiles = clips and grid.transposed
         self.tree = jax.tree.map_with_path(self._source, inputs)
         self.sources: list[Source] = jax.tree.leaves(self.tree)
 
@@ -89,35 +83,25 @@ class Feed:
         return [source for source in self.sources if source.kind in kinds]
 
     def arrays(self) -> list[Array]:
-        """For each source, what the kernel is given: `[slabs, ...]`, aligned as TMA requires."""
+        """For each source, what the kernel is given: `[slabs, ...]`, padded as copies require."""
         return [self._array(source, x) for source, x in zip(self.sources, jax.tree.leaves(self.inputs), strict=True)]
 
     def _array(self, source: Source, x: Array) -> Array:
-        x = x.reshape(-1, *x.shape[-2:])
+        x, (rows, columns) = x.reshape(-1, *x.shape[-2:]), self.multiples
         if source.kind in (Kind.TILE, Kind.STRIP):
-            return pad_axes(x, {1: 8, 2: 128 // x.dtype.itemsize})
+            x = self.grid.orient(x) if source.kind is Kind.TILE and not self.clips else x
+            return pad_axes(x, {1: rows, 2: 128 // x.dtype.itemsize if self.clips else columns})
         if source.kind is Kind.BITS:
-            return pad_axes(plan.pack_bits(self.grid.orient(x)).swapaxes(1, 2), {2: 4})
+            words = plan.pack_bits(self.grid.orient(x)).swapaxes(1, 2)
+            return pad_axes(words, {1: max(columns // 32, 1), 2: rows})
         if jnp.issubdtype(x.dtype, jnp.floating):
             x = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
         x = x.astype(jnp.int32).reshape(len(x), -1)
-        return x[:, 0] if source.kind is Kind.SCALAR else pad_axes(x, {1: 4})
+        return x[:, 0] if source.kind is Kind.SCALAR else pad_axes(x, {1: rows if source.kind is Kind.ROWS else columns})
 
-    def buffers(self, kind: Kind, depth: int) -> Any:
-        rows, columns = self.grid.rows, self.grid.columns
-        if kind in (Kind.TILE, Kind.STRIP):
-            shape = (columns, rows) if kind is Kind.TILE and self.grid.transposed else (rows, columns)
-            return tuple(memory.tiles((depth, *shape), source.dtype) for source in self.of(kind))
-        shape = {Kind.ROWS: (rows,), Kind.COLUMNS: (columns,), Kind.BITS: (columns // 32, rows)}[kind]
-        return plgpu.SMEM((depth, len(self.of(kind)), *shape), jnp.int32) if self.of(kind) else None
-
-    def buffer(self, source: Source, slots: dict[str, Any]) -> Ref:
-        buffers, position = slots[source.kind.name], self.of(source.kind).index(source)
-        return buffers[position] if isinstance(buffers, tuple) else buffers.at[position]
-
-    def window(self, source: Source, row: Index, column: Index, in_strip: Callable[[], Array]) -> tuple[Any, ...]:
+    def window(self, source: Source, row: Index, column: Index) -> tuple[Any, ...]:
         """The part of a slab that the tile at (row, column) needs."""
-        rows, columns = span(row, self.grid.rows), span(column, self.grid.columns)
+        rows, columns = span(row, self.grid.rows), span(column, self.grid.columns, math.gcd(ROWS, self.grid.columns))
         match source.kind:
             case Kind.ROWS:
                 return (rows,)
@@ -125,32 +109,32 @@ class Feed:
                 return (columns,)
             case Kind.BITS:
                 return span(column >> 5, self.grid.columns // 32), rows
-            case Kind.STRIP:
-                return span(0, self.grid.rows), span(in_strip(), self.grid.columns, ROWS)
-        return (columns, rows) if self.grid.transposed else (rows, columns)
+            case Kind.TILE if self.turns_tiles:
+                return columns, rows
+        return rows, columns
 
     def decode(self, source: Source, words: Array) -> Array:
         if jnp.issubdtype(source.dtype, jnp.floating):
             return lax.bitcast_convert_type(words, jnp.float32)
         return words != 0 if source.dtype == bool else words
 
-    def read(self, source: Source, buffer: Ref, warpgroup: Array) -> Array:
-        """A warpgroup's part of a buffer: a vector for `ROWS`, and otherwise a tile."""
-        mine, columns = span(warpgroup * ROWS, ROWS), self.grid.columns
+    def read(self, source: Source, window: Ref, within: Index, height: int) -> Array:
+        """A warpgroup's rows of a window: a vector for `ROWS`, and otherwise a tile."""
+        mine, columns = span(within, height), self.grid.columns
         match source.kind:
             case Kind.ROWS:
-                return plgpu.load(buffer.at[mine], layout=PER_ROW, optimized=False)
+                return self.decode(source, plgpu.load(window.at[mine], layout=PER_ROW, optimized=False))
             case Kind.COLUMNS:
-                vector = plgpu.load(buffer, layout=PER_COLUMN, optimized=False)
-                return self.decode(source, plgpu.layout_cast(lax.broadcast_in_dim(vector, (ROWS, columns), (1,)), MATRIX))
+                vector = plgpu.load(window, layout=PER_COLUMN, optimized=False)
+                return self.decode(source, plgpu.layout_cast(lax.broadcast_in_dim(vector, (height, columns), (1,)), MATRIX))
             case Kind.BITS:
-                words = [plgpu.load(buffer.at[i, mine], layout=PER_ROW, optimized=False) for i in range(columns // 32)]
-                lane, steps = column_indices(columns)
-                bits = jnp.concatenate([spread_rows(word, 32) for word in words], 1) << lane
+                words = [plgpu.load(window.at[i, mine], layout=PER_ROW, optimized=False) for i in range(columns // 32)]
+                lane, steps = tiles.column_indices(height, columns)
+                bits = jnp.concatenate([tiles.spread_rows(word, 32) for word in words], 1) << lane
                 return bits & (jnp.int32(1) << (31 - (steps & 31))) != 0
-            case Kind.TILE if self.grid.transposed:
-                turned = buffer.at[:, mine].transpose((1, 0))
+            case Kind.TILE if self.turns_tiles:
+                turned = window.at[:, mine].transpose((1, 0))
                 if source.dtype.itemsize == 2:
                     return plgpu.load(turned, layout=MATRIX)
                 return plgpu.layout_cast(plgpu.load(turned, layout=plgpu.Layout.WGMMA_TRANSPOSED), MATRIX)
-        return plgpu.load(buffer.at[mine], layout=MATRIX)
+        return plgpu.load(window.at[mine], layout=MATRIX, optimized=self.clips)

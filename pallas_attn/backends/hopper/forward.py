@@ -1,24 +1,18 @@
-"""The forward kernel.
-
-Two things keep the tensor cores busy while a softmax runs: a warpgroup multiplies the previous tile's
-weights by their values during the softmax of the current tile, and the warpgroups take turns to issue.
-"""
+"""The forward kernel. A warpgroup multiplies the last tile's weights by their values during the softmax of the next."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn import dropout
 from pallas_attn.backends.hopper import memory
-from pallas_attn.backends.hopper.feed import spread_rows
-from pallas_attn.backends.hopper.memory import MATRIX, PER_ROW, ROWS, Ref
-from pallas_attn.backends.hopper.schedule import divide
-from pallas_attn.backends.hopper.worker import Job, Step, Worker, each_step
+from pallas_attn.backends.hopper.worker import Worker
+from pallas_attn.backends.kernels.step import Job
+from pallas_attn.backends.kernels.tiles import MATRIX, ROWS, Ref, scale_rows
 from pallas_attn.problem import Normaliser
 from pallas_attn.softmax import Running
 
@@ -35,27 +29,18 @@ class State(NamedTuple):
 
 
 def compute(worker: Worker, outputs: tuple[Ref, Normaliser], scratch: Scratch) -> None:
-    p, shared = worker.pipeline, worker.shared
-    out, statistics = outputs
     if scratch.turns is not None:
         pl.when(worker.index == 0)(lambda: plgpu.barrier_arrive(scratch.turns.at[0]))
 
     def run_item(item: Array, steps: Array) -> Array:
         job = worker.take(item)
-        header, tile = job.header, _RowTile(worker, job, item, steps, scratch.turns)
-        shared.resident.wait(item)
-        total, running = lax.cond(header.count > 0, tile.attend, tile.skip)
+        tile = _RowTile(worker, job, item, steps, scratch.turns)
+        worker.shared.resident.wait(item)
+        total, running = lax.cond(job.header.count > 0, tile.attend, tile.skip)
+        job.finish_softmax(total, running, outputs, functools.partial(memory.send, memory.panels_of(scratch.outbox, worker.index)))
+        return steps + job.header.count
 
-        sinks = p.feed.tree.operands.sinks
-        factor, normaliser = running.finish(worker.units(job), None if sinks is None else job.held[sinks])
-        factor *= dropout.gain(p.problem.settings.dropout_rate)
-        row, rows = divide(header.tile, p.key_splits)[1] * p.schedule.rows + header.row, worker.rows_of(header)
-        memory.send(total * spread_rows(factor, total.shape[1]), memory.panels_of(scratch.outbox, worker.index), out, (row, rows, header.head))
-        for ref, vector in zip(statistics, normaliser, strict=True):
-            ref[row, header.head, rows] = vector
-        return steps + header.count
-
-    worker.serve(run_item, jnp.int32(0))
+    worker.serve(run_item)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,40 +52,32 @@ class _RowTile:
     turns: Ref | None
     query: Any = None
 
-    def _start(self) -> tuple[Array, Running]:
-        width = self.worker.pipeline.problem.value.shape[-1]
-        zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), PER_ROW)
-        total = plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), MATRIX)
-        return total, Running.start(zeros, fused=self.worker.units(self.job).bounded)
-
     def skip(self) -> tuple[Array, Running]:
         self.worker.shared.resident.release(self.item)
-        return self._start()
+        return self.job.start_softmax()
 
     def attend(self) -> tuple[Array, Running]:
-        p, shared, header = self.worker.pipeline, self.worker.shared, self.job.header
-        total, running = self._start()
-        if "qreg" in p.problem.settings.tuning.forward.x:
+        work, shared, header = self.job.work, self.worker.shared, self.job.header
+        total, running = self.job.start_softmax()
+        if "qreg" in work.problem.settings.tuning.forward.x:
             self = dataclasses.replace(self, query=plgpu.load(self.worker.residents(self.item)[0], layout=MATRIX))
         shared.first.wait(self.first_step)
         self._take_turn()
-        products = pl.run_scoped(self._first_products, plgpu.ACC((ROWS, p.grid.columns)))
-        running, weights, _ = self._softmax(self.first_step, products, running, p.has_partial_tiles)
-        state = State(total, weights.astype(p.problem.value.dtype), running)
+        products = pl.run_scoped(self._first_products, plgpu.ACC((ROWS, work.grid.columns)))
+        running, weights, _ = self._softmax(self.first_step, products, running, work.has_partial_tiles)
+        state = State(total, weights.astype(work.problem.value.dtype), running)
         self._wait_for_keys(jnp.int32(1))
-        state = each_step(p, header, 1, self._step, state)
+        state = work.each_step(header, 1, self._step, state)
         shared.resident.release(self.item)
-
         last = self.first_step + header.count - 1
-        shared.second.wait(last)
-        values = shared.second.at(last)["tensor"]
 
         def add_last(total: Ref) -> Array:
             total[...] = state.total
-            plgpu.wgmma(total, state.weights, values)
+            plgpu.wgmma(total, state.weights, shared.second.at(last)["tensor"])
             return total[...]
 
-        total = pl.run_scoped(add_last, plgpu.ACC(state.total.shape))
+        shared.second.wait(last)
+        total = pl.run_scoped(add_last, plgpu.ACC(total.shape))
         shared.second.release(last)
         return total, state.running
 
@@ -122,7 +99,7 @@ class _RowTile:
 
         running, weights, decay, total = pl.run_scoped(overlapped, plgpu.ACC(state.weights.shape), plgpu.ACC(state.total.shape))
         values.release(n - 1)
-        return State(total * spread_rows(decay, total.shape[1]), weights.astype(state.weights.dtype), running)
+        return State(scale_rows(total, decay), weights.astype(state.weights.dtype), running)
 
     def _issue(self, n: Array, products: Ref) -> None:
         (query,) = self.worker.anchored(n).residents(self.item) if self.query is None else (self.query,)
@@ -134,11 +111,10 @@ class _RowTile:
         return products[...]
 
     def _softmax(self, n: Array, products: Array, running: Running, partial: bool) -> tuple[Running, Array, Array]:
-        worker = self.worker
-        scores, tile, _ = Step(worker, self.job, n, partial).score(products)
-        worker.shared.first.release(n)
-        running, weights, decay = running.absorb(scores.values, worker.units(self.job), worker.spread)
-        return running, dropout.drop(weights, tile, worker.pipeline.problem.settings.dropout_rate), decay
+        step = self.worker.step(self.job, n, partial)
+        scored = self.worker.score(step, n, products)
+        self.worker.shared.first.release(n)
+        return step.absorb(running, scored)
 
     def _wait_for_keys(self, i: Array) -> None:
         pl.when(i < self.job.header.count)(lambda: self.worker.shared.first.wait(self.first_step + i))

@@ -1,0 +1,6 @@
+"""Pallas Mosaic GPU kernels on mma, for Ampere and Ada cards and for newer ones that have no kernels of their own."""
+
+from pallas_attn.backends.ampere import architecture
+from pallas_attn.backends.kernels.backend import KernelBackend
+
+BACKEND = KernelBackend(architecture, lambda target: target.capability >= (8,), "an NVIDIA GPU from Ampere on")

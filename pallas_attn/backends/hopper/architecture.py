@@ -1,0 +1,94 @@
+"""Hopper's tile sizes and buffering: choices that affect speed and nothing else."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.backends.hopper import backward, forward, memory
+from pallas_attn.backends.hopper.memory import Ring
+from pallas_attn.backends.hopper.pipeline import Depths, Pipeline
+from pallas_attn.backends.hopper.worker import kernel_for
+from pallas_attn.backends.kernels.tiles import ROWS, in_shared_memory, size_of, swizzle_for
+from pallas_attn.backends.kernels.work import Kernel, Work
+from pallas_attn.problem import Problem, Wanted
+from pallas_attn.target import Target
+from pallas_attn.tuning import Tiles
+
+CLIPS = True
+
+
+def _is_plain(problem: Problem) -> bool:
+    """Whether the scores need no registers besides their own."""
+    o, settings = problem.operands, problem.settings
+    return not (o.biases or problem.table is not None or o.slopes is not None or settings.dropout_rate or settings.soft_cap)
+
+
+def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
+    choices = [(64, 128), (64, 64)] if problem.queries <= ROWS else [(128, 128), (128, 64), (64, 64)]
+    return [(rows, columns) for rows, columns in choices if columns == 64 or problem.value.shape[-1] <= 128]
+
+
+def backward_tiles(problem: Problem, wanted: Wanted, tensors: tuple[str, ...]) -> list[tuple[int, int]]:
+    held = sum(getattr(problem, name).shape[-1] for name in tensors[:2])
+    wide = held <= 64 or (held <= 128 and _is_plain(problem))
+    return [(128, 128)] * wide + [(128, 64), (64, 64)]
+
+
+def _buffering(tuning: Tiles, stages: int, size: int, dtype: Any) -> Iterator[tuple[Depths, int]]:
+    """Ring depths and the width of the outbox, from the fastest to the smallest."""
+    stages, narrow = tuning.stages or stages, min(size, 128 // jnp.dtype(dtype).itemsize)
+    if "res1" not in tuning.x:
+        yield Depths(2, stages, stages, stages), size
+        yield Depths(2, stages, stages, 2), narrow
+    yield Depths(1, stages, stages, 2), size
+    yield Depths(1, stages, stages, 2), narrow
+    yield Depths(1, 2, 2, 2), narrow
+    yield Depths(1, 2, 2, 1), narrow
+    yield Depths(1, 2, 1, 1), narrow
+
+
+def _first_that_fits(kernels: Iterator[Kernel], target: Target) -> Kernel | None:
+    return next((kernel for kernel in kernels if size_of(kernel.scratch) <= target.shared_memory), None)
+
+
+def forward_kernel(work: Work, target: Target) -> Kernel | None:
+    out, tuning, warpgroups = work.outputs[0], work.problem.settings.tuning.forward, work.grid.rows // ROWS
+    turns = plgpu.Barrier(num_barriers=warpgroups) if warpgroups > 1 and "turns" in tuning.x else None
+
+    def build(depths: Depths, width: int) -> Kernel:
+        scratch = forward.Scratch(memory.outbox(warpgroups, width, out.shape[-1], out.dtype), turns)
+        return kernel_for(Pipeline(work, depths, swizzle_for(work.problem.key.shape[-1], work.problem.key.dtype)), forward.compute, scratch)
+
+    return _first_that_fits((build(*x) for x in _buffering(tuning, 2, out.shape[-1], out.dtype)), target)
+
+
+def backward_kernel(work: Work, target: Target) -> Kernel | None:
+    outputs, grid, size, dtype = work.outputs, work.grid, work.problem.key.shape[-1], work.problem.key.dtype
+    leaving = [(x.shape[-1], x.dtype) for x in outputs[:2] if x]
+    leaving += [(grid.columns, jnp.float32)] * bool(outputs.biases or outputs.strip)
+    swizzle = swizzle_for(size, dtype)
+    if outputs.columns:
+        # The two warpgroups share dQ by its queries, or else by halves of the head.
+        share = size * grid.columns // (2 * ROWS)
+        if grid.rows != 2 * ROWS or grid.columns > 2 * ROWS or share % 16:
+            return None
+        leaving.append((share, outputs.columns.dtype))
+        swizzle = swizzle_for(share, dtype)
+
+    def outbox(dtype: Any, width: int) -> Any:
+        sizes = [n for n, its_dtype in leaving if its_dtype == dtype]
+        return memory.outbox(grid.rows // ROWS, min(width, max(sizes)), math.gcd(*sizes), dtype) if sizes and width else None
+
+    def build(depths: Depths, width: int) -> Kernel:
+        exchange = in_shared_memory((depths.resident, grid.rows, grid.columns), dtype, swizzle)
+        ring = Ring.allocate(exchange, depths.resident, writes=2, readers=2) if outputs.columns else None
+        scratch = backward.Scratch(outbox(dtype, width), outbox(jnp.float32, min(max(width, 32), 64)), ring)
+        return kernel_for(Pipeline(work, depths, swizzle), backward.compute, scratch)
+
+    choices = list(_buffering(work.problem.settings.tuning.backward, 2, max(n for n, _ in leaving), dtype))
+    if not outputs.columns and {n for n, its_dtype in leaving if its_dtype == dtype} == {size}:
+        choices.append((choices[-1][0], 0))  # No outbox: results leave through the resident tensor's buffer.
+    return _first_that_fits((build(*x) for x in choices), target)

@@ -1,0 +1,155 @@
+"""The backward kernel. Gradients that cross blocks are added in float32 by TMA."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.backends.hopper import memory
+from pallas_attn.backends.hopper.memory import Ring
+from pallas_attn.backends.hopper.worker import Worker
+from pallas_attn.backends.kernels.step import BackwardOutputs, Job, Step, Sums
+from pallas_attn.backends.kernels.tiles import ROWS, Ref, span
+from pallas_attn.backends.kernels.work import Header
+
+
+class Scratch(NamedTuple):
+    outbox: Ref | None  # For results in 16 bits. Without it they leave through the resident tensor's buffer.
+    wide_outbox: Ref | None  # For float32.
+    exchange: Ring | None  # dSᵀ of both warpgroups, for dQ.
+
+
+def compute(worker: Worker, outputs: BackwardOutputs, scratch: Scratch) -> None:
+    if scratch.exchange is not None:
+        scratch.exchange.open()
+
+    def run_item(item: Array, steps: Array) -> Array:
+        accumulators = [None if x is None else plgpu.ACC((ROWS, x.shape[-1])) for x in outputs[:2]]
+        worker.shared.resident.wait(item)
+        return pl.run_scoped(lambda *refs: _RowTile(worker, outputs, scratch, item, *refs).run(steps), *accumulators)
+
+    worker.serve(run_item)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RowTile:
+    worker: Worker
+    outputs: BackwardOutputs
+    scratch: Scratch
+    item: Array
+    d_rows: Ref | None
+    d_values: Ref | None
+
+    def run(self, steps: Array) -> Array:
+        worker, work = self.worker, self.worker.pipeline.work
+
+        def run_job(n: Array, carry: tuple[Array, Header, Array]) -> tuple[Array, Header, Array]:
+            pl.when(n > 0)(lambda: worker.shared.jobs.wait(self.item * work.heads_per_item + n))
+            job, steps = worker.take(self.item * work.heads_per_item + n), carry[0]
+            sums = work.each_step(job.header, 0, lambda i, *rest: self._step(job, steps + i, *rest), job.start_sums())
+            job.store_sums(self.outputs.sums, sums)
+            return steps + job.header.count, job.header, job.scale
+
+        start = steps, Header(*[jnp.int32(0)] * 5), jnp.float32(0)
+        steps, header, scale = lax.fori_loop(jnp.int32(0), jnp.int32(work.heads_per_item), run_job, start)
+        if self.scratch.outbox is not None:
+            worker.shared.resident.release(self.item)
+        job = Job(work, header, {}, worker.index * ROWS, ROWS)
+        job.store_gradients(self.outputs, (self.d_rows, self.d_values), scale, self._store)
+        if self.scratch.outbox is None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            worker.shared.resident.release(self.item)
+        return steps
+
+    def _store(self, tile: Array, target: Ref, index: tuple[Any, ...], column: Any, add: bool) -> None:
+        if add and self.worker.pipeline.work.problem.settings.reproducible:
+            plgpu.wait_smem_to_gmem(0)  # Earlier sums into the same place finish first.
+        outbox = self.scratch.wide_outbox if target.dtype == jnp.float32 else self.scratch.outbox
+        panels = [self.worker.residents(self.item)[0]] if outbox is None else memory.panels_of(outbox, self.worker.index)
+        memory.send(panels, tile, target, index, column, add)
+
+    def _step(self, job: Job, n: Array, sums: Sums, partial: bool) -> Sums:
+        return dataclasses.replace(self, worker=self.worker.anchored(n))._anchored_step(job, n, sums, partial)
+
+    def _anchored_step(self, job: Job, n: Array, sums: Sums, partial: bool) -> Sums:
+        worker, shared = self.worker, self.worker.shared
+        first, second, residents = shared.first.at(n)["tensor"], shared.second.at(n)["tensor"], worker.residents(self.item)
+        shared.first.wait(n)
+        shared.second.wait(n)
+        step = worker.step(job, n, partial)
+        X = job.work.problem.settings.tuning.backward.x
+        early = "early" in X and self.d_values is not None
+
+        def differentiate(products: Ref, d_weights: Ref | None) -> tuple[Array, Array | None, Sums]:
+            plgpu.wgmma(products, residents[0], first.transpose((1, 0)))
+            if d_weights is not None:
+                plgpu.wgmma(d_weights, residents[1], second.transpose((1, 0)))
+            scored = worker.score(step, n, plgpu.wgmma_accumulator_load(products, wait_n=int(d_weights is not None)))
+            weights = step.weights(scored)
+            if d_weights is not None and not early and "nopin" not in X:
+                weights = memory.pin(weights, shared.jobs, n)
+            kept = step.drop(weights, scored).astype(first.dtype)
+            if early:
+                plgpu.wgmma(self.d_values, kept, second)
+            if d_weights is None:
+                return kept, None, sums
+            d_weights = plgpu.wgmma_accumulator_load(d_weights, wait_n=int(early))
+            if self.d_values is None:
+                shared.second.release(n)
+            d_products, new_sums = step.differentiate(scored, weights, d_weights, sums, self.outputs, self._store)
+            return kept, d_products.astype(first.dtype), new_sums
+
+        tile = plgpu.ACC((ROWS, first.shape[0]))
+        weights, d_products, sums = pl.run_scoped(differentiate, tile, None if self.d_rows is None else tile)
+        if self.d_values is not None and not early:
+            plgpu.wgmma(self.d_values, weights, second)
+        if self.scratch.exchange is not None:
+            self._keys_and_queries(step, n, d_products, self.scratch.exchange)
+        else:
+            if self.d_rows is not None:
+                plgpu.wgmma(self.d_rows, d_products, first)
+            plgpu.wgmma_wait(0)
+            shared.first.release(n)
+            if self.d_values is not None:
+                shared.second.release(n)
+        return sums
+
+    def _keys_and_queries(self, step: Step, n: Array, d_products: Array, exchange: Ring) -> None:
+        """dK from registers, and this warpgroup's half of dQ from the dSᵀ of both."""
+        worker, shared, first_query = self.worker, self.worker.shared, step.column
+        late = "late" in step.job.work.problem.settings.tuning.backward.x
+        d_scores, filled = exchange.acquire(n)
+        d_scores[span(worker.index * ROWS, ROWS)] = d_products
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(filled)
+        query, key, start = shared.first.at(n)["tensor"], shared.resident.at(self.item)["tensors"][0], 0
+        if query.shape[0] == ROWS:
+            start = worker.index * (key.shape[1] // 2)
+            key = key.at[:, span(start, key.shape[1] // 2)]
+        else:
+            d_scores, first_query = d_scores.at[:, span(worker.index * ROWS, ROWS)], first_query + worker.index * ROWS
+
+        def multiply(d_query: Ref) -> Array:
+            plgpu.wgmma(d_query, d_scores.transpose((1, 0)), key)
+            if late:
+                plgpu.wgmma_wait(1)
+                shared.first.release(n)
+                shared.second.release(n)
+                return plgpu.wgmma_accumulator_load(d_query, wait_n=0)
+            plgpu.wgmma(self.d_rows, d_products, query)
+            return plgpu.wgmma_accumulator_load(d_query, wait_n=1)
+
+        if late:
+            plgpu.wgmma(self.d_rows, d_products, query)
+        exchange.wait(n)
+        d_query = pl.run_scoped(multiply, plgpu.ACC((ROWS, key.shape[1])))
+        exchange.release(n)
+        if not late:
+            shared.second.release(n)
+        step.job.store_query_gradient(d_query, self.outputs.columns, first_query, start, self._store)
+        if not late:
+            plgpu.wgmma_wait(0)
+            shared.first.release(n)
