@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 # Test processes share a GPU, and the interpreter's matmuls are too small for threads.
@@ -9,6 +10,7 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 ON_GPU = jax.default_backend() == "gpu"
+BEST_KERNELS = "ampere" if ON_GPU and not jax.devices()[0].compute_capability.startswith("9.") else "hopper"
 if ON_GPU:
     jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -18,26 +20,36 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
-@pytest.fixture
-def kernel(request):
-    """The name of the kernels, which run natively on a GPU and otherwise under JAX's interpreter."""
-    if ON_GPU:
-        if not jax.devices()[0].compute_capability.startswith("9."):
+@contextlib.contextmanager
+def runnable(name, request):
+    """Kernels run natively on a GPU, and otherwise under JAX's interpreter."""
+    if name == "xla" or ON_GPU:
+        if name == "hopper" and name != BEST_KERNELS:
             pytest.skip("needs a Hopper GPU")
-        yield "hopper"
+        yield name
     else:
         from tests.support import interpreter
 
-        with interpreter.installed(request.getfixturevalue("capsys")):
-            yield "hopper"
+        with interpreter.installed(name, request.getfixturevalue("capsys")):
+            yield name
 
 
-@pytest.fixture(params=["xla", "kernel"])
-def implementation(request):
-    return request.getfixturevalue("kernel") if request.param == "kernel" else request.param
+def implementations(name, *choices):
+    @pytest.fixture(name=name, params=choices)
+    def fixture(request):
+        with runnable(request.param, request):
+            yield request.param
+
+    return fixture
 
 
-@pytest.fixture(params=["xla", pytest.param("kernel", marks=pytest.mark.gpu)])
-def native(request):
-    """Like `implementation`, for cases that are too many or too large to interpret."""
-    return request.getfixturevalue("kernel") if request.param == "kernel" else request.param
+def on_gpu(name):
+    return pytest.param(name, marks=pytest.mark.gpu)
+
+
+# One suite serves every implementation, and on a GPU all of it runs on each. The interpreter is too slow for that,
+# so each test chooses how much of it to interpret.
+_every = implementations("every", "xla", "hopper", "ampere")
+_implementation = implementations("implementation", "xla", "hopper", on_gpu("ampere"))
+_native = implementations("native", "xla", on_gpu("hopper"), on_gpu("ampere"))
+_kernel = implementations("kernel", BEST_KERNELS)

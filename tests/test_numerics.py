@@ -43,10 +43,10 @@ def test_scales_that_are_not_positive(native, scale):
 
 
 @pytest.mark.parametrize("reproducible", [False, True])
-def test_unused_cache_slots_may_hold_nan(implementation, reproducible):
+def test_unused_cache_slots_may_hold_nan(every, reproducible):
     q, k, v = qkv(B=2, T=16, S=264)
     k[0, 37:] = v[0, 37:] = k[1, 201:] = v[1, 201:] = np.nan
-    check(implementation, q, k, v, key_value_seq_lengths=np.array([37, 201]), reproducible=reproducible)
+    check(every, q, k, v, key_value_seq_lengths=np.array([37, 201]), reproducible=reproducible)
 
 
 def test_the_future_and_other_documents_change_no_bit(implementation):

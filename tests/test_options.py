@@ -37,13 +37,13 @@ def test_in_pairs(native, names):
 
 
 @pytest.mark.parametrize("left_out", ["reproducible", "scale"])
-def test_all_at_once(implementation, left_out):
-    check_options(implementation, [name for name in OPTIONS if name != left_out], B=2, T=75, S=141, H=2, K=1)
+def test_all_at_once(every, left_out):
+    check_options(every, [name for name in OPTIONS if name != left_out], B=2, T=75, S=141, H=2, K=1)
 
 
 @pytest.mark.parametrize("names", [("causal", "lengths", "alibi"), tuple(OPTIONS)], ids=["usual", "all"])
-def test_decoding_folds_heads_and_splits_keys(implementation, names):
-    check_options(implementation, names, Tuning(forward=Tiles(splits=2)), T=3, S=300, H=2, K=1)
+def test_decoding_folds_heads_and_splits_keys(every, names):
+    check_options(every, names, Tuning(forward=Tiles(splits=2)), T=3, S=300, H=2, K=1)
 
 
 @settings(max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -13,13 +13,13 @@ from tests.support.compare import assert_close, check, normal, qkv, results
 
 
 @pytest.mark.parametrize(("T", "S"), [(1, 1), (131, 67), (9, 259)])
-def test_a_bias_at_odd_lengths(implementation, T, S):
-    check(implementation, *qkv(T=T, S=S), bias=normal(3, T, S, dtype="float32"))
+def test_a_bias_at_odd_lengths(every, T, S):
+    check(every, *qkv(T=T, S=S), bias=normal(3, T, S, dtype="float32"))
 
 
 @pytest.mark.parametrize(("D", "Dv"), [(40, 16), (128, 128), (256, 256)])
-def test_head_sizes(implementation, D, Dv):
-    check(implementation, *qkv(D=D, Dv=Dv), is_causal=True)
+def test_head_sizes(every, D, Dv):
+    check(every, *qkv(D=D, Dv=Dv), is_causal=True)
 
 
 @pytest.mark.parametrize(("D", "Dv"), [(1, 1), (16, 16), (48, 48), (72, 72), (96, 96), (64, 256), (160, 160), (192, 128)])
@@ -28,8 +28,8 @@ def test_more_head_sizes(native, D, Dv):
 
 
 @pytest.mark.parametrize("splits", [1, 2])
-def test_a_group_summed_in_one_block_or_split(implementation, splits):
-    check(implementation, *qkv(T=72, H=4, K=1), tuning=Tuning(backward=Tiles(splits=splits)))
+def test_a_group_summed_in_one_block_or_split(every, splits):
+    check(every, *qkv(T=72, H=4, K=1), tuning=Tuning(backward=Tiles(splits=splits)))
 
 
 def test_float16(implementation):

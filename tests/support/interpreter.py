@@ -24,13 +24,14 @@ from pallas_attn import dispatch, passes
 from pallas_attn.target import Target
 
 # With so few multiprocessors, even small cases make each block claim several items.
-H100 = Target("cuda", "interpreted H100", (9, 0), cores=2)
-ONE_LAUNCH, ATOMIC = threading.Lock(), threading.Lock()
+CARDS = {"hopper": Target("cuda", "H100", (9, 0), cores=2), "ampere": Target("cuda", "RTX 4090", (8, 9), cores=2)}
+ONE_LAUNCH, ONE_STORE, ATOMIC = threading.Lock(), threading.Lock(), threading.Lock()
 RULES = {}
 STOCK_INTERPRET = jaxpr_interpret.JaxprInterpreter.interpret
 STOCK_STORE, STOCK_CALLBACK = gpu_callbacks.copy_smem_to_gmem, callback.io_callback_impl
-STOCK_TO_INT = shared_memory._to_int
+STOCK_TO_INT, STOCK_RUN = shared_memory._to_int, passes.Call.run
 in_flight = collections.defaultdict(collections.deque)  # For each warpgroup, the wgmmas it has not waited for.
+copying = collections.defaultdict(collections.deque)  # Likewise for cp.async.
 
 
 class Window:
@@ -138,13 +139,54 @@ def _predicated_load(interpreter, eqn, token, *values):
         arrival = eqn.replace(primitive=primitives.barrier_arrive_p, params={"transforms_treedef": tree})
         return interpreter._interpret_barrier_arrive_p(arrival, token, lambda: [values[2], *indices])[0]
 
+    if not eqn.params["has_barrier"]:
+        return _start_cp_async(interpreter, eqn, token, *values)
     if not eqn.params["has_user_predicate"]:
         return copy(token, values), []
     return jax.lax.cond(values[-1], lambda token: copy(token, values[:-1]), only_arrive, token), []
 
 
+def _start_cp_async(interpreter, eqn, token, source, target, *leaves):
+    """The target holds NaN until the copy is waited for. Unlike TMA, cp.async may not cross an array's edge."""
+    transforms = jax.tree_util.treedef_tuple([eqn.params[f"{name}_transforms_treedef"] for name in ("src", "dst")]).unflatten(leaves)
+
+    def start(thread, source, target):
+        tile, target = Window(thread, *source).read(), Window(thread, *target)
+        assert tile.shape == target.access.shape, "cp.async reads out of bounds"
+        target.write(np.full_like(tile, np.nan))
+        copying[thread].append((target, tile))
+
+    return on_host(interpreter, token, start, (source, transforms[0]), (target, transforms[1]))
+
+
+@rule(primitives.wait_gmem_to_smem_p)
+def _wait_for_cp_async(interpreter, eqn, token):
+    def wait(thread):
+        while len(copying[thread]) > eqn.params["n"]:
+            Window.write(*copying[thread].popleft())
+
+    return on_host(interpreter, token, wait)
+
+
+@rule(primitives.mma_p)
+def _mma(interpreter, eqn, token, total, a, b):
+    return token, [total + a.astype(total.dtype) @ b.astype(total.dtype)]
+
+
+@rule(primitives.atomic_store_p)
+def _atomic_add(interpreter, eqn, token, *values):
+    def add(thread, key, transforms, tile):
+        with ATOMIC:
+            target = Window(thread, key, transforms)
+            target.write(target.read() + tile)
+
+    return on_host(interpreter, token, add, *eqn.params["args_tree"].unflatten(values))
+
+
 @rule(primitives.inline_mgpu_p)
-def _claim(interpreter, eqn, token, counter, mailbox):
+def _inline(interpreter, eqn, token, *values):
+    if eqn.params["mgpu_fn"].__name__ == "relabel":
+        return token, values
     assert eqn.params["mgpu_fn"].__name__ == "claim"
 
     def claim(thread, counter, mailbox):
@@ -154,7 +196,7 @@ def _claim(interpreter, eqn, token, counter, mailbox):
             counter.write(before + 1)
         Window(thread, mailbox, [indexing.NDIndexer.from_indices_shape((slice(0, 1),), size)]).write(before)
 
-    return on_host(interpreter, token, claim, counter, mailbox)
+    return on_host(interpreter, token, claim, *values)
 
 
 class AddingStore(gpu_callbacks.AsyncCopySmemToGmemTask):
@@ -174,9 +216,6 @@ def _store(*, reduction_op, **arguments):
     task = AddingStore if reduction_op else AddingStore.__base__
     with ONE_STORE, mock.patch.object(gpu_callbacks, "AsyncCopySmemToGmemTask", task):
         return STOCK_STORE(reduction_op=None, **arguments)
-
-
-ONE_STORE = threading.Lock()
 
 
 def _interpret(interpreter, jaxpr, token, *args):
@@ -221,9 +260,6 @@ def _interpreted(call):
     return jax.jit(traced, compiler_options={"xla_backend_optimization_level": 0})
 
 
-STOCK_RUN = passes.Call.run
-
-
 def _run(call, platform, *leaves):
     """The interpreter's effects cannot pass through `checkpoint` or `shard_map`, so each pass runs in a callback."""
     if call.arguments.unflatten(leaves)[0].settings.implementation not in dispatch.KERNELS:
@@ -238,11 +274,11 @@ def _run(call, platform, *leaves):
 
 
 @contextlib.contextmanager
-def installed(capture):
-    """Makes `implementation="hopper"` run. Races are only printed, so `capture` is pytest's `capsys`."""
+def installed(name, capture):
+    """Makes `implementation=name` run. Races are only printed, so `capture` is pytest's `capsys`."""
     patches = [
         (passes.Call, "run", _run),
-        (Target, "of", lambda platform=None: H100 if platform in (None, "cuda") else Target(platform, platform)),
+        (Target, "of", lambda platform=None: CARDS[name] if platform in (None, "cuda") else Target(platform, platform)),
         (jaxpr_interpret.JaxprInterpreter, "interpret", _interpret),
         (gpu_callbacks, "copy_smem_to_gmem", _store),
         (callback, "io_callback_impl", _call_with_numpy),

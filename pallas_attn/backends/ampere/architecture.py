@@ -32,7 +32,7 @@ def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
 
 def backward_tiles(problem: Problem, wanted: Wanted, tensors: tuple[str, ...]) -> list[tuple[int, int]]:
     held = sum(getattr(problem, name).shape[-1] for name in tensors[:2])
-    return [(64, 64)] * (held <= 128) + [(64, 32)]
+    return [(64, 64)] * (held < 128) + [(64, 32)]
 
 
 def _kernel(work: Work, target: Target, tuning: Tiles, compute: Callable[[Block, Any], None], exchanges: bool) -> Kernel | None:

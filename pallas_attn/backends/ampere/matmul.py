@@ -1,6 +1,7 @@
 """Matmuls by mma, with factors from registers or shared memory."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,6 +28,12 @@ class Factor:
     def shape(self) -> tuple[int, ...]:
         return self.ref.shape[:: -1 if self.transposed else 1]
 
+    def part(self, axis: int, start: int, size: int) -> "Factor":
+        if axis != self.transposed:
+            return dataclasses.replace(self, ref=self.ref.at[:, start : start + size])
+        in_use = None if self.in_use is None else self.in_use - start
+        return Factor(self.ref.at[start : start + size], in_use, self.transposed)
+
     def load(self, layout: Any) -> Array:
         x = plgpu.load(self.ref.transpose((1, 0)) if self.transposed else self.ref, layout=layout)
         if self.in_use is None:
@@ -51,5 +58,12 @@ def matmul(a: Array | Factor, b: Factor, total: Array | None = None) -> Array:
     dtype, warps = b.ref.dtype, min(a.shape[0] // 16, 4)
     if total is None:
         total = plgpu.layout_cast(jnp.zeros((a.shape[0], b.shape[1]), jnp.float32), plgpu.Layout.MMA_ACC(dtype, m_warps=warps))
-    left = a.load(plgpu.Layout.MMA_LHS(dtype, m_warps=warps)) if isinstance(a, Factor) else as_left_factor(a.astype(dtype))
-    return plgpu.mma(total, left, b.load(plgpu.Layout.MMA_RHS(dtype, m_warps=warps)))
+    # In slices, or the compiler would load every fragment first and run out of registers.
+    depth = math.gcd(b.shape[0], 64) if b.transposed else 16 if isinstance(a, Array) else 32
+    for start in range(0, b.shape[0], depth):
+        if isinstance(a, Factor):
+            left = a.part(1, start, depth).load(plgpu.Layout.MMA_LHS(dtype, m_warps=warps))
+        else:
+            left = as_left_factor(a[:, start : start + depth].astype(dtype))
+        total = plgpu.mma(total, left, b.part(0, start, depth).load(plgpu.Layout.MMA_RHS(dtype, m_warps=warps)))
+    return total

@@ -28,6 +28,11 @@ def _is_plain(problem: Problem) -> bool:
 
 def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
     choices = [(64, 128), (64, 64)] if problem.queries <= ROWS else [(128, 128), (128, 64), (64, 64)]
+    o = problem.operands
+    # Small heads leave the softmax as the limit, and a third warpgroup hides more of its latency.
+    is_long = problem.queries >= 2048 and problem.settings.left is None and o.query_segments is None
+    if is_long and max(problem.key.shape[-1], problem.value.shape[-1]) <= 64 and _is_plain(problem) and o.key_lengths is None:
+        choices.insert(0, (192, 128))
     return [(rows, columns) for rows, columns in choices if columns == 64 or problem.value.shape[-1] <= 128]
 
 
@@ -56,7 +61,7 @@ def _first_that_fits(kernels: Iterator[Kernel], target: Target) -> Kernel | None
 
 def forward_kernel(work: Work, target: Target) -> Kernel | None:
     out, tuning, warpgroups = work.outputs[0], work.problem.settings.tuning.forward, work.grid.rows // ROWS
-    turns = plgpu.Barrier(num_barriers=warpgroups) if warpgroups > 1 and "turns" in tuning.x else None
+    turns = plgpu.Barrier(num_barriers=warpgroups) if (warpgroups > 2) != ("turns" in tuning.x) else None
 
     def build(depths: Depths, width: int) -> Kernel:
         scratch = forward.Scratch(memory.outbox(warpgroups, width, out.shape[-1], out.dtype), turns)

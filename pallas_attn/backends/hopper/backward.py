@@ -81,7 +81,7 @@ class _RowTile:
         shared.second.wait(n)
         step = worker.step(job, n, partial)
         X = job.work.problem.settings.tuning.backward.x
-        early = "early" in X and self.d_values is not None
+        early = "nopin" not in X and self.d_values is not None
 
         def differentiate(products: Ref, d_weights: Ref | None) -> tuple[Array, Array | None, Sums]:
             plgpu.wgmma(products, residents[0], first.transpose((1, 0)))
@@ -89,8 +89,6 @@ class _RowTile:
                 plgpu.wgmma(d_weights, residents[1], second.transpose((1, 0)))
             scored = worker.score(step, n, plgpu.wgmma_accumulator_load(products, wait_n=int(d_weights is not None)))
             weights = step.weights(scored)
-            if d_weights is not None and not early and "nopin" not in X:
-                weights = memory.pin(weights, shared.jobs, n)
             kept = step.drop(weights, scored).astype(first.dtype)
             if early:
                 plgpu.wgmma(self.d_values, kept, second)

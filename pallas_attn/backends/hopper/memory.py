@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.backends.kernels.tiles import MATRIX, ROWS, Ref, in_shared_memory, span, swizzle_for
+from pallas_attn.backends.kernels.tiles import MATRIX, ROWS, Ref, in_shared_memory, span
 from pallas_attn.problem import Index
 
 
@@ -56,7 +56,7 @@ class Ring(NamedTuple):
 
 def outbox(warpgroups: int, width: int, granule: int, dtype: Any) -> Any:
     """Panels, `width` wide in all for each warpgroup, for sending tiles whose widths are multiples of `granule`."""
-    panel = swizzle_for(math.gcd(width, granule), dtype) // jnp.dtype(dtype).itemsize
+    panel = math.gcd(width, granule)
     return in_shared_memory((warpgroups, width // panel, ROWS, panel), dtype)
 
 
@@ -75,13 +75,6 @@ def send(panels: list[Ref], value: Array, target: Ref, index: tuple[Any, ...], c
         for panel, start in zip(panels, starts, strict=False):
             window = target.at[*index, span(column + start, width)]
             plgpu.copy_smem_to_gmem(panel, window, commit_group=start == starts[-1], reduction_op="add" if add else None)
-
-
-def pin[T](values: T, ring: Ring, n: Array) -> T:
-    """Has `values` computed before the next wait for a matmul. ptxas hoists such waits, but not across a branch."""
-    values = lax.optimization_barrier(values)
-    pl.when(lax.optimization_barrier(n) < 0)(lambda: ring.wait(n))  # Never taken.
-    return values
 
 
 def zero_from(tile: Ref, first_row: Array, swizzle: int) -> None:
