@@ -40,7 +40,7 @@ class Encoder(Model):
         types = None
         if token_type_ids is not None:
             types = inputs.integers("token_type_ids", token_type_ids, tokens)
-            types = inputs.indices("token_type_ids", types, max(self.config.token_types, 1), layout)
+            inputs.check_indices("token_type_ids", types, max(self.config.token_types, 1), layout)
         return {"encoder": self.encoder(self.embeddings(tokens, layout, types), layout)}
 
     def classify(self, first_hidden: ArrayLike) -> Array:

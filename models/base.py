@@ -26,9 +26,11 @@ class Embeddings(nnx.Module):
 
     @jax.jit
     def __call__(self, tokens: Array, layout: Layout, types: Array | None = None) -> Array:
-        x = parts.look_up(self.tokens, tokens)
+        x = parts.look_up(self.tokens, jnp.where(layout.real, tokens, 0))
         if self.types:
-            x += parts.look_up(self.types, jnp.zeros_like(tokens) if types is None else types)
+            x += parts.look_up(
+                self.types, jnp.zeros_like(tokens) if types is None else jnp.where(layout.real, types, 0)
+            )
         if self.positions:
             x += parts.look_up(self.positions, positions.learned_rows(self.config, tokens, layout))
         return self.norm(x) if self.norm else x
@@ -76,6 +78,7 @@ class LanguageModel(Model):
             raise ValueError("An encoder-decoder needs memory=model.encode(input_ids), and a decoder takes none.")
         return self.decoder(self.embeddings(tokens, layout), layout, cache, memory)
 
+    @jax.jit
     def next_logits(self, run: Run) -> Array:
         return self.logits(jnp.take_along_axis(run.hidden, run.layout.last[:, None, None], axis=1)[:, 0])
 
@@ -89,7 +92,7 @@ class LanguageModel(Model):
         """Adds a prompt or a single token to each row. Returns the next token's logits, `[B, vocab]`, and the cache."""
         tokens, layout = inputs.tokens_and_layout(self.config, input_ids, attention_mask, None)
         layout = cache.place(layout)
-        inputs.check_length(self.config, jnp.where(layout.real, layout.positions + 1, 0))
+        inputs.check_positions(self.config, layout.positions)
         run = self.decode(tokens, layout, cache, memory)
         assert run.cache is not None
         return self.next_logits(run), run.cache

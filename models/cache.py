@@ -60,10 +60,17 @@ class Cache:
         if layout.positions.shape[0] != self.lengths.shape[0]:
             raise ValueError(f"The cache has {self.lengths.shape[0]} rows, but got {layout.positions.shape[0]}.")
         inputs.check_unbroken(layout, "A cache")
-        lengths = self.lengths + layout.real.sum(1, dtype=jnp.int32)
+        placed, lengths = _after(self.lengths, layout)
         _check_room(lengths, self.capacity)
-        left_padding = layout.real.argmax(1).astype(jnp.int32)
-        return Layout(layout.positions + self.lengths[:, None], layout.segments, self.lengths - left_padding, lengths)
+        return placed
+
+
+@jax.jit
+def _after(held: Array, layout: Layout) -> tuple[Layout, Array]:
+    lengths = held + layout.real.sum(1, dtype=jnp.int32)
+    positions = jnp.where(layout.real, layout.positions + held[:, None], 0)
+    left_padding = layout.real.argmax(1).astype(jnp.int32)
+    return Layout(positions, layout.segments, held - left_padding, lengths), lengths
 
 
 def _check_room(lengths: Array, capacity: int) -> None:

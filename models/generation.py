@@ -47,7 +47,7 @@ def generate(
         raise ValueError(f"num_beams must be at most the {config.vocab_size} tokens there are, got {num_beams}.")
     tokens, layout = inputs.tokens_and_layout(config, input_ids, attention_mask, None)
     _check_prompts(layout)
-    inputs.check_length(config, layout.real.sum(1) + max_new_tokens - 1)
+    inputs.check_positions(config, layout.positions + (max_new_tokens - 1))
     key = jax.random.key(0) if key is None else key
     return _generate(model, tokens, layout.real, key, plan, Cached if use_cache else Recomputed)
 

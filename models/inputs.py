@@ -1,5 +1,7 @@
 """Checks a model's arguments. Values can be checked only outside `jax.jit`; shapes and dtypes always are."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,26 +12,31 @@ from models.config import Config
 from models.layout import Layout
 
 
-def known(*arrays: Array) -> bool:
+def known(*arrays: ArrayLike) -> bool:
     return not any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
+def _array(given: ArrayLike) -> Any:
+    return given if isinstance(given, Array) else np.asarray(given)
+
+
 def integers(name: str, given: ArrayLike, like: Array | None = None) -> Array:
-    x = jnp.asarray(given)
+    x = _array(given)
     if x.ndim != 2 or not x.size or (like is not None and x.shape != like.shape):
         wanted = "[rows, tokens], neither of them zero" if like is None else f"{like.shape}, as the token ids have"
         raise ValueError(f"{name} must have shape {wanted}, got {x.shape}.")
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {x.dtype}.")
-    return x.astype(jnp.int32)
+    return jax.device_put(x.astype(np.int32))
 
 
-def indices(name: str, x: Array, count: int, layout: Layout) -> Array:
-    """Rows of a table of `count`. What stands in the padding does not matter."""
-    x = jnp.where(layout.real, x, 0)
-    if known(x) and (outside := np.extract((np.asarray(x) < 0) | (np.asarray(x) >= count), x)).size:
+def check_indices(name: str, x: Array, count: int, layout: Layout) -> None:
+    """What stands in the padding does not matter."""
+    if not known(x, layout.positions):
+        return
+    used = np.asarray(x) if layout.segments is None else np.asarray(x)[np.asarray(layout.segments) >= 0]
+    if (outside := used[(used < 0) | (used >= count)]).size:
         raise ValueError(f"{name} must be from 0 to {count - 1} for this model, got {outside[0]}.")
-    return x
 
 
 def tokens_and_layout(
@@ -37,21 +44,19 @@ def tokens_and_layout(
 ) -> tuple[Array, Layout]:
     tokens = integers(f"{prefix}input_ids", ids)
     segments = None if segment_ids is None else integers(f"{prefix}segment_ids", segment_ids, tokens)
-    if mask is not None:
-        real = _mask(f"{prefix}attention_mask", jnp.asarray(mask), tokens)
-        segments = jnp.where(real, 0 if segments is None else segments, -1)
-    layout = Layout.of(tokens, segments)
-    if config.positions == "learned":
-        check_length(config, layout.positions + 1)
-    elif config.positions != "rotary":
+    layout = Layout.of(tokens, segments, None if mask is None else _mask(f"{prefix}attention_mask", mask, tokens))
+    check_indices(f"{prefix}input_ids", tokens, config.vocab_size, layout)
+    check_positions(config, layout.positions)
+    if config.positions not in ("learned", "rotary"):
         check_unbroken(layout, f"The {config.positions} bias")
-    return indices(f"{prefix}input_ids", tokens, config.vocab_size, layout), layout
+    return tokens, layout
 
 
-def _mask(name: str, mask: Array, tokens: Array) -> Array:
+def _mask(name: str, given: ArrayLike, tokens: Array) -> Array:
+    mask = _array(given)
     if known(mask) and not np.isin(mask, (0, 1)).all():
         raise ValueError(f"{name} must be 1 for tokens and 0 for padding. Documents are numbered by segment_ids.")
-    return integers(name, mask.astype(jnp.int32), tokens) != 0
+    return integers(name, mask.astype(np.int32), tokens)
 
 
 def longest_document(config: Config) -> int | None:
@@ -60,9 +65,9 @@ def longest_document(config: Config) -> int | None:
     return config.max_positions - (0 if config.padding_token is None else config.padding_token + 1)
 
 
-def check_length(config: Config, lengths: Array) -> None:
+def check_positions(config: Config, positions: ArrayLike) -> None:
     limit = longest_document(config)
-    if limit is not None and known(lengths) and (longest := np.asarray(lengths).max()) > limit:
+    if limit is not None and known(positions) and (longest := np.asarray(positions).max() + 1) > limit:
         raise ValueError(f"This model has positions for {limit} tokens, but a document needs {longest}.")
 
 

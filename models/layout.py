@@ -1,7 +1,6 @@
 """Which document each token belongs to, and where in it the token stands."""
 
 import dataclasses
-from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,14 @@ class Layout:
     offset: Array | None = None  # [B], with a cache: the slot that lines up with the first column.
     lengths: Array | None = None  # [B], with a cache: the slots in use once these tokens are in.
 
-    @classmethod
-    def of(cls, tokens: Array, segments: Array | None) -> Self:
+    @staticmethod
+    @jax.jit
+    def of(tokens: Array, segments: Array | None, mask: Array | None) -> "Layout":
+        if mask is not None:
+            segments = jnp.where(mask, 0 if segments is None else segments, -1)
         if segments is None:
-            return cls(_columns(tokens))
-        return cls(jnp.where(segments >= 0, count_earlier(segments), 0), segments)
+            return Layout(_columns(tokens))
+        return Layout(jnp.where(segments >= 0, count_earlier(segments), 0), segments)
 
     @property
     def documents(self) -> Array:
@@ -40,7 +42,6 @@ def _columns(like: Array) -> Array:
     return jnp.zeros_like(like, jnp.int32) + jnp.arange(like.shape[1], dtype=jnp.int32)
 
 
-@jax.jit
 def count_earlier(*labels: Array) -> Array:
     """For each token, how many earlier ones in its row agree with it in every one of `labels`."""
     columns = _columns(labels[0])

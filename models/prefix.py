@@ -50,7 +50,7 @@ class Recomputed:
         return longer._predict(model, memory)
 
     def _layout(self) -> Layout:
-        return Layout.of(self.tokens, jnp.where(self.real, 0, -1))
+        return Layout.of(self.tokens, None, self.real)
 
     def _predict(self, model: LanguageModel, memory: Memory | None) -> tuple[Array, Self]:
         return model.next_logits(model.decode(self.tokens, self._layout(), memory=memory)), self

@@ -70,7 +70,8 @@ def train[M: Trainable](
         raise ValueError(f"steps must be at least 1, got {steps}.")
     optimizer = optimizer or adamw(3e-3, steps)
     step, losses = make_step(optimizer), []
-    model = jax.device_put(model, mesh and NamedSharding(mesh, PartitionSpec()), may_alias=False)
+    # A copy, because the step uses up what it is given.
+    model = jax.device_put(jax.tree.map(jnp.copy, model), mesh and NamedSharding(mesh, PartitionSpec()))
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         state = jax.jit(optimizer.init)(model)
         bar = tqdm(itertools.islice(batches, steps), model.config.implementation, steps, disable=not progress)

@@ -77,7 +77,7 @@ def _model_and_documents(arguments: argparse.Namespace, texts: list[str]) -> tup
         raise ValueError(f"This command trains decoders, but {arguments.model} is an {type(model).__name__}.")
     # The jitted step cannot look at its tokens.
     documents = Tokenizer(arguments.model).encode(texts)
-    inputs.check_length(model.config, np.minimum(arguments.length, [len(document) for document in documents]))
+    inputs.check_positions(model.config, min(arguments.length, max(map(len, documents))) - 1)
     return model, documents
 
 

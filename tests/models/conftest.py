@@ -1,24 +1,29 @@
 import functools
+import os
 import shutil
 import string
 
 import huggingface_hub
 import jax
+import jax.extend
 import pytest
 import tokenizers
 
 from tests.models import oracle
 
+# An interpreted launch blocks five of the CPU client's threads, and a small machine gets only four.
+if "PJRT_NPROC" not in os.environ:
+    os.environ["PJRT_NPROC"] = "16"
+    jax.extend.backend.clear_backends()
+
 
 @pytest.fixture(autouse=True)
-def quick_and_exact():
-    """On a CPU, compiling takes most of these tests' time. On a GPU, Flax's float32 attention would be rounded."""
+def compile_quickly():
+    """On a CPU, optimising takes most of these tests' time."""
     option = "jax_disable_most_optimizations"
     before = jax.config.values[option]
-    on_cpu = jax.default_backend() == "cpu"
-    jax.config.update(option, before or on_cpu)
-    with jax.default_matmul_precision(None if on_cpu else "highest"):
-        yield
+    jax.config.update(option, before or jax.default_backend() == "cpu")
+    yield
     jax.config.update(option, before)
 
 

@@ -61,12 +61,6 @@ def packed(documents):
     return _batch(documents, lambda rows: text.pack(rows, sum(map(len, rows)) + 1 | 1))
 
 
-def alone(documents):
-    return [
-        dict(zip(documents, map(np.atleast_2d, rows), strict=True)) for rows in zip(*documents.values(), strict=True)
-    ]
-
-
 def real_tokens(batch):
     side = "decoder_" if "decoder_input_ids" in batch else ""
     if f"{side}segment_ids" in batch:

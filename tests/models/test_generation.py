@@ -17,7 +17,7 @@ SEARCHES = {"greedy": {}, "beams": {"num_beams": 5}, "short beams": {"num_beams"
     ("name", "kind", "left"),
     [
         ("llama", "greedy", False),
-        ("bigcode-multihead", "beams", True),
+        ("bigcode", "beams", True),
         ("bloom", "short beams", True),
         ("switch", "beams", False),
     ],

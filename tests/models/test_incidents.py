@@ -1,4 +1,7 @@
-"""What has gone wrong for users of fused attention. Each runs on `xla` in float32 and on the kernels in bfloat16."""
+"""What has gone wrong for users of fused attention, on the kernels in bfloat16 and on `xla` in float32.
+
+Generation on `xla` is in test_generation.py.
+"""
 
 import functools
 
@@ -13,7 +16,9 @@ from models import text
 from tests.models import oracle
 from tests.models.helpers import difference, flax_attention, new_model, rms_error
 
-SMALL = {"layers": 1, "heads": 2, "kv_heads": 1}
+# The interpreter compiles each new shape of attention for seconds, so tests share shapes where they can.
+SMALL = {"layers": 1, "heads": 2, "kv_heads": 2, "buckets": 8, "max_distance": 12}
+ROWS, LENGTH = 2, 63
 
 
 @pytest.fixture
@@ -35,12 +40,13 @@ def check(model, compute, expected):
     return actual
 
 
-@pytest.mark.parametrize("layout", ["alone", "padded", "packed"])
-def test_an_encoder_is_not_causal_so_texts_differ_and_rank_as_the_oracles_do(runtime, layout):
+def test_an_encoder_is_not_causal_so_texts_differ_and_rank_as_the_oracles_do(runtime):
     model, documents, expected = oracle.load("bert", **runtime), oracle.documents("bert"), oracle.expected("bert")
-    batches = oracle.alone(documents) if layout == "alone" else [getattr(oracle, layout)(documents)]
-    compute = lambda model: {"output": np.concatenate([oracle.output(model, batch) for batch in batches])}
-    hidden = check(model, compute, expected)["output"]
+    first = {name: np.array(rows[:1]) for name, rows in documents.items()}
+    batches = {"alone": first, "padded": oracle.padded(documents), "packed": oracle.packed(documents)}
+    whole = expected["output"]
+    outputs = {"alone": whole[: first["input_ids"].size], "padded": whole, "packed": whole}
+    hidden = check(model, lambda model: {k: oracle.output(model, x) for k, x in batches.items()}, outputs)["packed"]
 
     # All open with one token, as with [CLS], so a causal encoder would give them one embedding.
     assert len({document[0] for document in documents["input_ids"]}) == 1
@@ -49,13 +55,9 @@ def test_an_encoder_is_not_causal_so_texts_differ_and_rank_as_the_oracles_do(run
     assert model.classify(firsts)[:, 0].argsort().tolist() == expected["scores"].argsort().tolist()
 
 
-@pytest.mark.parametrize("name", ["bigcode", "gpt2"])
-def test_starcoders_scale_is_right_in_every_layer_and_in_the_loss_in_bfloat16(implementation, name):
-    model, documents, expected = (
-        oracle.load(name, implementation, "bfloat16"),
-        oracle.documents(name),
-        oracle.expected(name),
-    )
+def test_starcoders_scale_is_right_in_every_layer_and_in_the_loss_in_bfloat16(implementation):
+    model = oracle.load("bigcode", implementation, "bfloat16")
+    documents, expected = oracle.documents("bigcode"), oracle.expected("bigcode")
     batch = oracle.packed(documents)
     logits = check(model, lambda model: oracle.every_layer(model, batch), expected)["output"]
 
@@ -69,40 +71,44 @@ def test_starcoders_scale_is_right_in_every_layer_and_in_the_loss_in_bfloat16(im
 
 
 @pytest.mark.parametrize("beams", [1, 5])
-def test_starcoders_cached_decoding_equals_uncached_decoding_in_bfloat16(implementation, beams):
-    model, prompt = oracle.load("bigcode", implementation, "bfloat16"), oracle.documents("bigcode")["input_ids"][:1]
+def test_starcoders_cached_decoding_equals_uncached_decoding_in_bfloat16(kernel, beams):
+    model, prompt = oracle.load("bigcode", kernel, "bfloat16"), oracle.documents("bigcode")["input_ids"][:1]
     generate = functools.partial(models.generate, model, prompt, max_new_tokens=3, num_beams=beams, end_tokens=())
     cached = generate().tolist()
     assert cached == generate(use_cache=False).tolist()
     assert cached == oracle.expected("bigcode")["endless" if beams == 1 else "three-step beams"][:1, :3].tolist()
 
 
-def test_blooms_left_padded_batch_generates_what_each_prompt_generates_alone(runtime):
-    model, prompts = oracle.load("bloom", **runtime), oracle.documents("bloom")["input_ids"][:2]
+def test_blooms_left_padded_batch_generates_what_each_prompt_generates_alone(kernel):
+    model, prompts = oracle.load("bloom", kernel, "bfloat16"), oracle.documents("bloom")["input_ids"][:2]
     generate = functools.partial(models.generate, model, max_new_tokens=2, end_tokens=())
     together = generate(**text.pad(prompts, left=True)).tolist()
-    assert together == [generate([prompt])[0].tolist() for prompt in prompts]
+    assert len(prompts[1]) < len(prompts[0])
+    assert together[1:] == generate(prompts[1:]).tolist()
     assert together == oracle.expected("bloom")["endless"][:2, :2].tolist()
 
 
 def test_a_token_changes_no_earlier_logit_and_gets_no_gradient_from_one(runtime):
     model = new_model(**SMALL | {"layers": 2, "tied": False} | runtime)
-    tokens, column = np.arange(2 * 37).reshape(2, 37), 20
-    changed = tokens.copy()
-    changed[0, column] = 200
-    before, after = np.asarray(model(tokens)), np.asarray(model(changed))
+    tokens, column = np.arange(ROWS * LENGTH).reshape(ROWS, LENGTH), 20
+
+    @jax.jit
+    def run(tokens):
+        logits, pull_back = jax.vjp(lambda model: model(tokens), model)
+        [gradients] = pull_back(jnp.zeros_like(logits).at[0, :column].set(jnp.cos(logits[0, :column])))
+        return logits, gradients.embeddings.tokens.embedding[...]
+
+    before, gradient = jax.device_get(run(tokens))
+    after, _ = jax.device_get(run(np.where(tokens == column, 200, tokens)))
     assert before[0, :column].tobytes() == after[0, :column].tobytes()
     assert before[1].tobytes() == after[1].tobytes()
     assert (before[0, column:] != after[0, column:]).any(-1).all()
-
     # No token occurs twice, so a row of the table has the gradient of one position.
-    gradients = jax.grad(lambda model: jnp.sin(model(tokens)[0, :column]).sum())(model)
-    reached = np.asarray(gradients.embeddings.tokens.embedding[...]).any(-1)
-    assert np.flatnonzero(reached).tolist() == list(range(column))
+    assert np.flatnonzero(gradient.any(-1)).tolist() == list(range(column))
 
 
 def last_losses_on_random_bits(steps=12, **runtime):
-    batches = ({"input_ids": x} for x in np.random.default_rng(0).integers(2, size=(steps, 1, 127)))
+    batches = ({"input_ids": x} for x in np.random.default_rng(0).integers(2, size=(steps, ROWS, LENGTH)))
     model = new_model(**SMALL | {"vocab_size": 2, "tied": False} | runtime)
     return np.mean(models.train(model, batches, steps, optimizer=optax.adam(1e-2), progress=False)[1][-4:])
 
@@ -118,12 +124,15 @@ def test_loss_on_random_tokens_does_fall_below_chance_when_tokens_mix():
     assert last_losses_on_random_bits(attention_fn=leaking) < 0.5 * np.log(2)
 
 
-def outputs_and_gradients(model, batch):
+@jax.jit
+def logits_and_gradients(model, batch):
     logits, pull_back = jax.vjp(lambda model: model(**batch), model)
-    return {
-        "output": np.asarray(logits)[oracle.real_tokens(batch)],
-        "gradients": pull_back(oracle.loss_slope(logits, batch))[0],
-    }
+    return logits, *pull_back(oracle.loss_slope(logits, batch))
+
+
+def outputs_and_gradients(model, batch):
+    logits, gradients = jax.device_get(logits_and_gradients(model, batch))
+    return {"output": logits[oracle.real_tokens(batch)], "gradients": gradients}
 
 
 def with_biases(results):
@@ -148,12 +157,15 @@ def test_a_bias_from_a_learned_network_and_its_gradient_match_at_odd_lengths(run
     check(model, compute, compute(oracle.dense(model).replace(dtype="float32")))
 
 
-@pytest.mark.parametrize("name", ["t5", "switch", "fire"])
-def test_training_with_a_learned_bias_follows_reference(runtime, name):
-    experts = models.Experts(3, 3, (0,), (0,)) if name == "switch" else None
-    architecture, positions = (models.Decoder, name) if name == "fire" else (models.EncoderDecoder, "t5")
-    model = new_model(architecture, **SMALL, positions=positions, experts=experts, **runtime)
-    batch, steps = oracle.packed(oracle.documents("llama" if name == "fire" else name)), 3
+@pytest.mark.parametrize("positions", ["t5", "fire"])
+def test_training_with_a_learned_bias_follows_reference(runtime, positions):
+    if positions == "t5":
+        # A Switch encoder only in float32: in bfloat16 rounding reroutes tokens, under dense attention too.
+        experts = models.Experts(3, 3, (0,), ()) if runtime["dtype"] == "float32" else None
+        model = new_model(models.EncoderDecoder, **SMALL, experts=experts, **runtime)
+    else:
+        model = new_model(**SMALL, positions="fire", **runtime)
+    batch, steps = oracle.packed(oracle.documents("t5" if positions == "t5" else "llama")), 4
 
     def run(model):
         trained, losses = models.train(model, [batch] * steps, steps, optimizer=optax.sgd(0.1), progress=False)

@@ -1,8 +1,6 @@
 import json
-import os
 import re
-import subprocess
-import sys
+import runpy
 
 import numpy as np
 import pytest
@@ -74,33 +72,22 @@ def test_compare_finds_the_first_layer_with_a_wrong_scale():
     assert next(name for name, x in differences.items() if x > 1e-4) == "decoder layer 1"
 
 
-def test_train_runs_offline_over_two_devices_and_plots_both_curves(tmp_path, capsys):
+def test_train_needs_no_files_or_network_and_plots_both_curves(tmp_path, capsys, monkeypatch):
     plot = tmp_path / "loss.svg"
-    command = [sys.executable, "-m", "models", *SMALL_RUN, "--implementation=xla", "--against=reference", "--devices=2"]
-    settings = {
-        "HF_HUB_OFFLINE": "1",
-        "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": "2",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-    }
-    run = subprocess.run(
-        [*command, "--plot", plot],
-        cwd=oracle.FOLDER.parents[2],
-        env=os.environ | settings,
-        capture_output=True,
-        text=True,
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    monkeypatch.setattr(
+        "sys.argv", ["models", *SMALL_RUN, "--implementation=xla", "--against=reference", f"--plot={plot}"]
     )
-    assert run.returncode == 0, run.stderr
-    assert "4/4" in run.stderr
-    assert float(run.stdout.split()[-1]) < 1e-4
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_module("models")
+    out, progress = capsys.readouterr()
+    assert "4/4" in progress
+    assert float(out.split()[-1]) < 1e-4
     assert all(f"<!-- {name} -->" in plot.read_text() for name in ("xla", "reference"))
-    on_one_device = printed(capsys, *SMALL_RUN, "--implementation=reference")
-    split, whole = (re.findall(r"(\d\.\d+) at", x)[:2] for x in (run.stdout, on_one_device))
-    np.testing.assert_allclose(np.float64(split), np.float64(whole), atol=2e-4)
 
 
 def test_train_fine_tunes_a_checkpoint_on_the_users_text(copy, capsys):
-    (path := (folder := copy("bloom")) / "notes.txt").write_text(PROSE, encoding="utf-8")
+    (path := (folder := copy("llama")) / "notes.txt").write_text(PROSE, encoding="utf-8")
     out = printed(capsys, *SMALL_RUN, path, "--model", folder, "--learning-rate=1e-2", *FLOAT32)
     first, last = map(float, re.findall(r"(\d\.\d+) at", out))
     assert last < first - 0.5

@@ -1,7 +1,9 @@
+import functools
 import itertools
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import models
@@ -9,7 +11,8 @@ from models import text
 from tests.models.helpers import difference, flatten, flax_attention, new_model
 
 DOCUMENTS = [
-    text.byte_tokens(words) for words in ["A short one.", "The second is a little longer.", "Third", "Last of all."]
+    text.byte_tokens(words)
+    for words in ["A short one.", "The second is a little longer.", "Third, short", "Last of all."]
 ]
 PACKED = text.pack(DOCUMENTS, 45, whole=True)
 
@@ -23,15 +26,14 @@ def test_outputs_and_gradients_match_the_same_model_on_flax_attention(architectu
         return out, flatten(pull_back(np.random.default_rng(0).standard_normal(out.shape, np.float32)))
 
     dense = model.replace(implementation=None, attention_fn=flax_attention)
-    with jax.default_matmul_precision("highest"):
-        for ours, flax in zip(outputs_and_gradients(model), outputs_and_gradients(dense), strict=True):
-            assert difference(ours, flax) < 1e-5
+    for ours, flax in zip(outputs_and_gradients(model), outputs_and_gradients(dense), strict=True):
+        assert difference(ours, flax) < 1e-5
 
 
 def test_loss_falls_on_real_text_and_follows_reference_step_by_step():
     rows = text.pack([text.byte_tokens(part) for part in text.paragraphs()], 64)
     ours, reference = (
-        models.train(new_model().replace(implementation=name), text.batches(rows, 4), 40, progress=False)[1]
+        models.train(new_model(layers=1, implementation=name), text.batches(rows, 4), 40, progress=False)[1]
         for name in ("xla", "reference")
     )
     assert np.mean(ours[-5:]) < ours[0] - 2
@@ -40,9 +42,18 @@ def test_loss_falls_on_real_text_and_follows_reference_step_by_step():
 
 def test_a_packed_row_has_the_loss_of_its_documents_run_apart():
     model = new_model(implementation="xla")
-    apart = [jax.jit(models.loss)(model, {"input_ids": np.array([document])}) for document in DOCUMENTS]
+    apart = [models.loss(model, {"input_ids": np.array([document])}) for document in DOCUMENTS]
     predictions = [len(document) - 1 for document in DOCUMENTS]
     np.testing.assert_allclose(models.loss(model, PACKED), np.average(apart, weights=predictions), rtol=1e-6)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_training_over_a_mesh_equals_training_on_one_device():
+    experts = models.Experts(3, 8, (), (0,))
+    model = new_model(layers=1, positions="t5", experts=experts, implementation="xla")
+    train = functools.partial(models.train, batches=[PACKED] * 3, steps=3, optimizer=optax.sgd(0.1), progress=False)
+    _, split = train(model, mesh=jax.make_mesh((2,), ("rows",)))
+    np.testing.assert_allclose(split, train(model)[1], rtol=1e-5)
 
 
 def test_batches_use_every_row_before_repeating_one():
