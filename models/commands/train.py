@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", type=options.positive, default=default, help=f"{meaning} (default: {default})")
     parser.add_argument("--learning-rate", type=float, help="at its peak (default: 3e-3, or 3e-5 with --model)")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--against", metavar="IMPLEMENTATION", help="repeat the run on this one, such as reference")
+    parser.add_argument("--against", metavar="IMPLEMENTATION", help="repeat the run with it, on one device")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loss curves, as .png, .svg or .pdf")
     options.add_runtime(parser)
 
@@ -45,9 +45,9 @@ def run(arguments: argparse.Namespace) -> None:
     mesh = jax.make_mesh((arguments.devices,), ("rows",)) if arguments.devices > 1 else None
     optimizer = training.adamw(arguments.learning_rate or (3e-5 if arguments.model else 3e-3), arguments.steps)
     curves = []
-    for variant in variants:
+    for variant, devices in zip(variants, [mesh, None], strict=False):
         name, batches = variant.config.implementation or "default", text.batches(rows, arguments.batch, arguments.seed)
-        _, losses = training.train(variant, batches, arguments.steps, optimizer=optimizer, mesh=mesh)
+        _, losses = training.train(variant, batches, arguments.steps, optimizer=optimizer, mesh=devices)
         print(f"{name}: loss {losses[0]:.4f} at step 1, {losses[-1]:.4f} at step {len(losses)}")
         curves.append((name, losses))
     if arguments.against:
