@@ -1,9 +1,10 @@
-"""Our function and the peers that JAX can call, each called in its own best way.
+"""The peers that JAX can call, each in its own best way, behind the signature of `dot_product_attention`.
 
-A contender maps a workload to a function of its inputs, or raises `NotImplementedError` with the reason.
+One that lacks a feature raises `NotImplementedError` with the reason.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,117 +14,96 @@ import numpy as np
 from jax import Array
 
 import pallas_attn
-from bench.workloads import T5_REACH, Inputs, Workload
 
-type Attention = Callable[[Inputs], Array]
-DENSE_LIMIT = 2**30  # Scores that a peer may be asked to store.
-
-
-def ours(w: Workload, **options: Any) -> Attention:
-    def attention(x: Inputs) -> Array:
-        result = pallas_attn.dot_product_attention(x["q"], x["k"], x["v"], **w.options(x), **options)
-        return (result[0] + result[1][..., None]).astype(w.dtype) if w.residual else result
-
-    return attention
+type Attention = Callable[..., Any]
+MOST_STORED_SCORES = 2**30
 
 
-def refuse(w: Workload, *features: str) -> None:
-    if missing := [feature for feature in (*features, "sinks", "residual") if getattr(w, feature)]:
-        raise NotImplementedError(f"has no {missing[0].replace('_', ' ')}")
+def refuse(options: dict[str, Any], *features: str) -> None:
+    for name in (*features, "sinks", "return_residual"):
+        if (value := options.get(name)) is not None and not (isinstance(value, int | float | tuple) and not value):
+            raise NotImplementedError(f"has no {name}")
 
 
-def _distance(w: Workload, x: Inputs) -> Array:
-    offset = (x["lengths"] - w.queries)[:, None, None, None] if w.new_tokens else jnp.zeros((1, 1, 1, 1), int)
-    return jnp.arange(w.tokens) - jnp.arange(w.queries)[:, None] - offset
-
-
-def dense_bias(w: Workload, x: Inputs) -> Array | None:
-    if w.bias == "alibi":
-        return (-x["slopes"][:, None, None] * abs(_distance(w, x))).astype(w.dtype)
-    if w.bias == "t5":
+def _dense_bias(bias: Any, distance: Array, dtype: Any) -> Array | None:
+    if isinstance(bias, pallas_attn.ALiBi):
+        return (-jnp.asarray(bias.slopes)[:, None, None] * abs(distance)).astype(dtype)
+    if isinstance(bias, pallas_attn.RelativeBias):
         # Built by skewing copies of one line. The gradient of a gather would be a scatter, many times slower.
-        line = x["table"][:, jnp.clip(jnp.arange(1 - w.tokens, w.tokens + 1), -T5_REACH, T5_REACH) + T5_REACH]
-        copies = jnp.tile(line, w.tokens)[:, : w.tokens * (2 * w.tokens - 1)]
-        return copies.reshape(1, w.heads, w.tokens, -1)[..., w.tokens - 1 :].astype(w.dtype)
-    return x.get("bias")
+        table, n = jnp.asarray(bias.table), distance.shape[-1]
+        line = table[:, jnp.clip(jnp.arange(1 - n, n + 1) + table.shape[1] // 2, 0, table.shape[1] - 1)]
+        return jnp.tile(line, n)[:, : n * (2 * n - 1)].reshape(1, len(table), n, -1)[..., n - 1 :].astype(dtype)
+    return bias
 
 
-def dense_mask(w: Workload, x: Inputs, window: bool) -> Array | None:
-    """The rules that a peer has no argument for."""
-    rules = []
-    if w.documents:
-        rules.append(x["segments"][:, None, :, None] == x["segments"][:, None, None, :])
-    if w.queries > 1 and w.new_tokens:
-        rules.append(_distance(w, x) <= 0)
-    if window and w.window:
-        rules.append((_distance(w, x) >= -w.window[0]) & (_distance(w, x) <= w.window[1]))
-    return functools.reduce(jnp.logical_and, rules) if rules else None
-
-
-def _common_options(w: Workload, x: Inputs, native_window: bool) -> dict[str, Any]:
-    return {
-        "bias": dense_bias(w, x),
-        "mask": dense_mask(w, x, window=not native_window),
-        "is_causal": w.causal and not w.new_tokens,
-        "local_window_size": w.window if native_window else None,
-        "query_seq_lengths": x["lengths"] if w.padded else None,
-        "key_value_seq_lengths": x.get("lengths"),
+def _for_jax_nn(q: Array, k: Array, options: dict[str, Any], has_window: bool) -> dict[str, Any]:
+    """What `jax.nn.dot_product_attention` has no argument for becomes a dense bias or mask."""
+    offset, window, ids = map(options.get, ("query_offset", "local_window_size", "segment_ids"))
+    is_causal, rules = options.get("is_causal", False), []
+    distance = jnp.arange(k.shape[1]) - jnp.arange(q.shape[1])[:, None]
+    distance = distance - (jnp.zeros(1, int) if offset is None else offset)[:, None, None, None]
+    if ids is not None:
+        query_ids, key_ids = ids if isinstance(ids, tuple) else (ids, ids)
+        rules.append(query_ids[:, None, :, None] == key_ids[:, None, None, :])
+    if is_causal and offset is not None and q.shape[1] > 1:  # For one new token, the cache's length says it all.
+        rules.append(distance <= 0)
+    if window and not has_window:
+        rules.append((distance >= -window[0]) & (distance <= window[1]))
+    return {name: options.get(name) for name in ("scale", "query_seq_lengths", "key_value_seq_lengths")} | {
+        "bias": _dense_bias(options.get("bias"), distance, q.dtype),
+        "mask": functools.reduce(jnp.logical_and, rules) if rules else None,
+        "is_causal": is_causal and offset is None,
+        "local_window_size": window if has_window else None,
     }
 
 
-def jax_nn(w: Workload, implementation: Any) -> Attention:
-    refuse(w, "soft_cap", "dropout")
-    if implementation == "xla" and w.batch * w.heads * w.queries * w.tokens > DENSE_LIMIT:
+def jax_nn(implementation: Any, q: Array, k: Array, v: Array, **options: Any) -> Array:
+    refuse(options, "logits_soft_cap", "dropout_rate")
+    if implementation == "xla" and math.prod(q.shape[:-1]) * k.shape[1] > MOST_STORED_SCORES:
         raise NotImplementedError("would store too many scores")
-    return lambda x: jax.nn.dot_product_attention(
-        x["q"], x["k"], x["v"], **_common_options(w, x, implementation == "xla" or w.causal), implementation=implementation
-    )
+    has_window = implementation == "xla" or options.get("is_causal", False)
+    return jax.nn.dot_product_attention(q, k, v, **_for_jax_nn(q, k, options, has_window), implementation=implementation)
 
 
-def cudnn_direct(w: Workload) -> Attention:
-    """What cuDNN can do beyond `jax.nn`, through JAX's private wrapper: its packed layout, and dropout."""
-    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
-
-    refuse(w, "soft_cap", "bias", "window")
-    if w.documents:
-        counts = [np.bincount(row) for row in w.segments]
-        most = max(map(len, counts))
-        lengths = np.stack([np.pad(c, (0, most - len(c)), constant_values=-1) for c in counts]).astype(np.int32)
-        starts = np.stack([np.pad(np.cumsum(c) - c, (0, most + 1 - len(c)), constant_values=-1) for c in counts])
-        layout: dict[str, Any] = {"q_offsets": starts.astype(np.int32), "kv_offsets": starts.astype(np.int32)}
-    elif w.dropout:
-        lengths, layout = w.lengths, {"dropout_rate": w.dropout}
-    else:
-        raise NotImplementedError("is the same as cudnn here")
-    mask_type = MaskType.PADDING_CAUSAL if w.causal else MaskType.PADDING
-    arrays: dict[str, Any] = {"q_seqlen": lengths, "kv_seqlen": lengths}
-    return lambda x: dot_product_attention(x["q"], x["k"], x["v"], scale=w.size**-0.5, mask_type=mask_type, **arrays, **layout)
-
-
-def tokamax(w: Workload) -> Attention:
+def tokamax(q: Array, k: Array, v: Array, **options: Any) -> Array:
     import tokamax
 
-    refuse(w, "dropout")
-    return lambda x: tokamax.dot_product_attention(
-        x["q"], x["k"], x["v"], **_common_options(w, x, True), logits_soft_cap=w.soft_cap, implementation="mosaic"
-    )
+    refuse(options, "dropout_rate")
+    cap = options.get("logits_soft_cap")
+    return tokamax.dot_product_attention(q, k, v, **_for_jax_nn(q, k, options, True), logits_soft_cap=cap, implementation="mosaic")
 
 
-PEERS: dict[str, Callable[[Workload], Attention]] = {
-    "cudnn": functools.partial(jax_nn, implementation="cudnn"),
-    "cudnn-direct": cudnn_direct,
-    "tokamax": tokamax,
-    "jax.nn-xla": functools.partial(jax_nn, implementation="xla"),
-}
+def cudnn_private(segments: np.ndarray | None, q: Array, k: Array, v: Array, **options: Any) -> Array:
+    """What cuDNN can do beyond `jax.nn`, through JAX's private wrapper: its packed layout, and dropout.
+
+    The layout is made from `segments` beforehand, as a data loader would make it.
+    """
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    refuse(options, "logits_soft_cap", "bias", "local_window_size")
+    layout: dict[str, Any]
+    if segments is not None:
+        counts = [np.bincount(row) for row in segments]
+
+        def table(rows: list[np.ndarray], extra: int) -> np.ndarray:
+            width = max(map(len, rows)) + extra
+            return np.stack([np.pad(row, (0, width - len(row)), constant_values=-1) for row in rows]).astype(np.int32)
+
+        lengths, starts = table(counts, 0), table([np.cumsum(c) - c for c in counts], 1)
+        layout = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": starts, "kv_offsets": starts}
+    elif options.get("dropout_rate"):
+        lengths = options["query_seq_lengths"]
+        layout = {"q_seqlen": lengths, "kv_seqlen": lengths, "dropout_rate": options["dropout_rate"]}
+    else:
+        raise NotImplementedError("is the same as cudnn here")
+    mask_type = MaskType.PADDING_CAUSAL if options.get("is_causal") else MaskType.PADDING
+    return dot_product_attention(q, k, v, scale=options.get("scale") or q.shape[-1] ** -0.5, mask_type=mask_type, **layout)
 
 
-def step(w: Workload, attention: Attention) -> Callable[[Inputs], dict[str, Array]]:
-    """What is timed: the output, and the gradients if the workload has a backward pass."""
-
-    def run(x: Inputs) -> dict[str, Array]:
-        if not w.backward:
-            return {"out": attention(x)}
-        out, pull = jax.vjp(lambda learned: attention(x | learned), {name: x[name] for name in w.learned})
-        return {"out": out} | pull(x["d_out"])[0]
-
-    return run
+def peers(segments: np.ndarray | None = None) -> dict[str, Attention]:
+    return {
+        "cudnn": functools.partial(jax_nn, "cudnn"),
+        "cudnn-private": functools.partial(cudnn_private, segments),
+        "tokamax": tokamax,
+        "jax.nn-xla": functools.partial(jax_nn, "xla"),
+    }

@@ -11,15 +11,17 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+import jax
+
 from bench import measure
 from bench.measure import Entry
-
-type Result = dict[str, Any]
+from bench.report import Result
+from bench.workloads import Workload
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    workload: Any
+    workload: Workload
     entries: tuple[Entry, ...]
 
 
@@ -31,7 +33,7 @@ def _describe(error: Exception) -> Result:
 def _serve(task: Task, pipe: Connection) -> None:
     """Sends one message for each entry compiled, waits for the device, then sends one for each entry timed."""
     w = task.workload
-    x = w.inputs()
+    x = jax.block_until_ready(w.inputs())
     check, ready = measure.checker(w, x), []
     for entry in task.entries:
         start = time.perf_counter()
@@ -50,12 +52,12 @@ def _serve(task: Task, pipe: Connection) -> None:
     os._exit(0)
 
 
-def _time(w: Any, entry: Entry, prepared: measure.Prepared, check: Any) -> Result:
+def _time(w: Workload, entry: Entry, prepared: measure.Prepared, check: Any) -> Result:
     error = check(entry, prepared.arrays(prepared.wait(prepared.run())))
     if not error < measure.TOLERANCE:
         return {"failed": f"wrong result: relative error {error:.1e}"}
     seconds, (work, unit) = measure.seconds_per_call(prepared), w.useful_work()
-    result = {"ms": seconds * 1e3, "rate": work / seconds, "unit": unit, "bytes": prepared.memory, "error": error}
+    result = {"ms": round(seconds * 1e3, 4), "rate": round(work / seconds, 3), "unit": unit, "bytes": prepared.memory, "error": round(error, 5)}
     if os.environ.get("BENCH_KERNELS") and entry == Entry("pallas_attn"):
         result["kernels"] = measure.kernel_times(prepared)
     return result
@@ -88,7 +90,6 @@ class _Child:
 
 def run(tasks: Sequence[Task], width: int, deadline: float, patience: float) -> Iterator[Result]:
     """Yields a result for each entry. No wave starts after `deadline`, a `time.monotonic()`."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     waiting = list(tasks)
     while waiting and time.monotonic() < deadline:
         wave, waiting = [_Child(task) for task in waiting[:width]], waiting[width:]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -116,6 +117,21 @@ class Workload:
             "reproducible": self.reproducible,
             "return_residual": self.residual,
         }
+
+    def step(self, attention: Callable[..., Any]) -> Callable[[Any], tuple[Inputs, Any]]:
+        """What is timed. It returns the results to check, by name, and any others."""
+
+        def forward(x: Inputs) -> Array:
+            result = attention(x["q"], x["k"], x["v"], **self.options(x))
+            return (result[0] + result[1][..., None]).astype(self.dtype) if self.residual else result
+
+        def run(x: Inputs) -> tuple[Inputs, None]:
+            if not self.backward:
+                return {"out": forward(x)}, None
+            out, pull = jax.vjp(lambda learned: forward(x | learned), {name: x[name] for name in self.learned})
+            return {"out": out} | pull(x["d_out"])[0], None
+
+        return run
 
     def visible_pairs(self) -> int:
         position = np.arange(self.queries) + (self.lengths[:, None] - self.queries if self.new_tokens else 0)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from pallas_attn import arguments, dispatch, vjp
 from pallas_attn.biases import Bias
 from pallas_attn.problem import Operands, Problem, Settings
+from pallas_attn.target import Target
 from pallas_attn.tuning import Tuning
 from pallas_attn.visibility import FAR
 
@@ -133,19 +134,26 @@ def _problem(**given: Any) -> Problem:
     return Problem(query, key, value, table, operands, settings)
 
 
+def problem_of(*args: Any, **options: Any) -> Problem:
+    """What `dot_product_attention` makes of these arguments."""
+    bound = inspect.signature(dot_product_attention).bind(*args, **options)
+    bound.apply_defaults()
+    return _problem(**bound.arguments)
+
+
 def choose_implementation(*args: Any, **options: Any) -> dispatch.Choice:
     """Says which implementation `dot_product_attention` takes for these arguments on the default device, and why.
 
     Arrays may be given as `jax.ShapeDtypeStruct`s. Nothing is computed.
     """
-    bound = inspect.signature(dot_product_attention).bind(*args, **options)
-    bound.apply_defaults()
-    leaves, tree = jax.tree.flatten(dict(bound.arguments))
+    leaves, tree = jax.tree.flatten((args, options))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct | Array)}
-    problem = jax.eval_shape(
-        lambda traced: _problem(**tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))), arrays
-    )
-    return dispatch.choose(problem, dispatch.default_target())
+
+    def build(traced: dict[int, Array]) -> Problem:
+        args, options = tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        return problem_of(*args, **options)
+
+    return dispatch.choose(jax.eval_shape(build, arrays), Target.of())
 
 
 def merge_attention(outputs: Sequence[ArrayLike], residuals: Sequence[ArrayLike]) -> tuple[Array, Array]:

@@ -23,10 +23,6 @@ def check_name(name: Any) -> str | None:
     return name
 
 
-def default_target() -> Target:
-    return Target.of()
-
-
 def _backend(name: str) -> Any:
     """Imported on first use: Pallas takes a while to load, and a CPU never needs it."""
     module = importlib.import_module(f"pallas_attn.backends.{name}")

@@ -37,7 +37,7 @@ def on_explicit_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> Any:
             _local(run, layout, results),
             in_specs=in_specs,
             out_specs=layout.specs(results),
-            axis_names=frozenset(mesh.explicit_axes),
+            axis_names=frozenset(() if mesh.are_all_axes_explicit else mesh.explicit_axes),  # Empty means all.
             check_vma=False,
         )(*jax.reshard(arguments, in_specs))
 

@@ -111,7 +111,9 @@ def _no_derivative(*_: Any, call: Call) -> Any:
 
 def _lower_share(ctx: Any, *leaves: Any, call: Call) -> Any:
     (platform,) = ctx.platforms or ctx.module_context.platforms
-    return mlir.lower_fun(functools.partial(call.run, platform))(ctx, *leaves)
+    # A back end has no collectives, so it need not track which of its arrays vary across a `shard_map`.
+    plain = [t.update(manual_axis_type=t.manual_axis_type.update(varying=frozenset())) for t in ctx.avals_in]
+    return mlir.lower_fun(functools.partial(call.run, platform))(ctx.replace(avals_in=plain), *leaves)
 
 
 def _lower_whole(ctx: Any, *leaves: Any, call: Call) -> Any:

@@ -13,6 +13,8 @@ ON_GPU = jax.default_backend() == "gpu"
 BEST_KERNELS = "ampere" if ON_GPU and not jax.devices()[0].compute_capability.startswith("9.") else "hopper"
 if ON_GPU:
     jax.config.update("jax_default_matmul_precision", "highest")
+else:  # Each program runs once, so optimising it would take longer than it saves.
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 def pytest_runtest_setup(item):

@@ -256,8 +256,7 @@ def _interpreted(call):
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
             return STOCK_RUN(call, "cuda", *leaves)
 
-    # Each program runs once or twice, so optimising it would cost more than it saves.
-    return jax.jit(traced, compiler_options={"xla_backend_optimization_level": 0})
+    return jax.jit(traced)
 
 
 def _run(call, platform, *leaves):

@@ -47,7 +47,7 @@ def run(architecture: Architecture, problem: Problem, upstream: Upstream, d_out:
 
     # A warpgroup has registers for dK and dV together only at the smaller head sizes.
     together = problem.key.shape[-1] + problem.value.shape[-1] <= 256
-    if together and not problem.settings.reproducible and problem.settings.tuning.backward.fused is not False:
+    if together and not problem.settings.reproducible and _prefers_one_pass(problem):
         whole = for_gradients("key", "value", "query")
         if found := whole.choose():
             return Gradients(**whole.run(*found))
@@ -56,6 +56,12 @@ def run(architecture: Architecture, problem: Problem, upstream: Upstream, d_out:
     for part in (for_gradients(*tensors) for tensors in parts):
         results |= part.run(*required(part.choose()))
     return Gradients(**results)
+
+
+def _prefers_one_pass(problem: Problem) -> bool:
+    """With a few tiles of keys, clearing and rounding a float32 dQ takes longer than two more small matmuls."""
+    is_short = 2 * ROWS < problem.keys <= 512 and problem.key.shape[-1] <= 64 and not problem.settings.dropout_rate
+    return not is_short if (fused := problem.settings.tuning.backward.fused) is None else fused
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,57 @@
+"""What can be counted without a GPU, for us and for tokamax. None of it is a timing."""
+
+import contextlib
+import functools
+import importlib.util
+import multiprocessing
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+
+import pallas_attn
+from bench import compiler, contenders
+from bench.report import OURS, markdown
+from bench.workloads import Workload
+from pallas_attn import api, plan
+
+
+def _tiles_visited(w: Workload) -> float:
+    """The share of tiles of 128 by 128 that the plan does not skip."""
+
+    def share() -> jax.Array:
+        x = w.inputs()
+        problem = api.problem_of(x["q"], x["k"], x["v"], **w.options(x))
+        return plan.classify(problem, plan.Grid(w.queries, w.tokens, 128, 128, transposed=False)).touched.mean()
+
+    return float(jax.jit(share)())
+
+
+def _row(card: str, w: Workload, name: str) -> list[str]:
+    jax.config.update("jax_platforms", "cpu")
+    attention: Any = pallas_attn.dot_product_attention if name == OURS else contenders.tokamax
+    context = contextlib.nullcontext() if name == OURS else importlib.import_module("tokamax").config.cross_compile(True)
+    try:
+        with context:
+            program = compiler.compile_for(card, w.step(attention), jax.eval_shape(w.inputs))
+    except Exception as error:
+        return [w.name, name, f"{error}".split("\n")[0][:60], "", "", ""]
+    leanest = [min(instructions / cycles for instructions, cycles, _ in k.loops) for k in program.kernels if k.loops]
+    return [
+        w.name,
+        name,
+        f"{program.scratch_bytes / 2**20:.0f}",
+        str(max((kernel.spilled_bytes for kernel in program.kernels), default="")),
+        ", ".join(f"{density:.2f}" for density in leanest),
+        f"{_tiles_visited(w):.0%}" if name == OURS else "",
+    ]
+
+
+def table(card: str, workloads: Sequence[Workload], processes: int) -> str:
+    names = [OURS] + ["tokamax"] * bool(importlib.util.find_spec("tokamax"))
+    jobs = [(w, name) for w in workloads for name in names]
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        body = list(pool.map(functools.partial(_row, card), *zip(*jobs, strict=True)))
+    header = ["workload", "library", "scratch, MiB", "spilled bytes", "instructions per tensor cycle, by kernel", "tiles visited"]
+    return markdown(header, body)
