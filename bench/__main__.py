@@ -22,11 +22,15 @@ PACKAGES = {"jax", "flax", "tokamax", "torch", "nvidia-cudnn-cu12", "nvidia-cudn
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression that selects workloads by name")
-    parser.add_argument("--peers", nargs="*", choices=[*contenders.peers(), *TORCH], help="default: those that JAX can call")
+    parser.add_argument(
+        "--peers", nargs="*", choices=[*contenders.peers(), *TORCH], help="default: those that JAX can call"
+    )
     parser.add_argument("--implementation", help="ours, if not the default")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for results.json and chart.png")
     parser.add_argument("--minutes", type=float, default=6, help="no more workloads start after this long")
-    parser.add_argument("--tokens", type=int, help="shrinks the GPU workloads to about this length, to try them on a CPU")
+    parser.add_argument(
+        "--tokens", type=int, help="shrinks the GPU workloads to about this length, to try them on a CPU"
+    )
     parser.add_argument("--processes", type=int, default=os.cpu_count(), help="so many compile side by side")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--sweep", action="store_true", help="try other tiles instead of the peers")
@@ -70,7 +74,9 @@ def main() -> int:
     run |= {"targets": {w.name: w.target for w in matching}, "results": []}
     args.out.mkdir(parents=True, exist_ok=True)
     for result in runner.run(tasks, min(args.processes, 16), time.monotonic() + 60 * args.minutes, patience=120):
-        outcome = f"{result['ms']:.3f} ms" if "ms" in result else result.get("failed") or f"skipped: {result['skipped']}"
+        outcome = (
+            f"{result['ms']:.3f} ms" if "ms" in result else result.get("failed") or f"skipped: {result['skipped']}"
+        )
         print(result["workload"], result["label"] or result["contender"], outcome, sep="  ", file=sys.stderr)
         run["results"].append(result)
         (args.out / "results.json").write_text(json.dumps(run, indent=0) + "\n")

@@ -56,7 +56,9 @@ class Kernel:
     name: str
     spilled_bytes: int
     serialised: bool  # ptxas added waits of its own between wgmma instructions.
-    loops: list[tuple[int, int, int]]  # For each inner loop with wgmma: instructions, tensor-core cycles, spill accesses.
+    loops: list[
+        tuple[int, int, int]
+    ]  # For each inner loop with wgmma: instructions, tensor-core cycles, spill accesses.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +73,11 @@ def compile_for(card: str, function: Callable[..., Any], *args: Any) -> Program:
     device = devices(card)[0]
     alone = jax.sharding.SingleDeviceSharding(device)
     args = jax.tree.map(lambda x: x if x.sharding else x.update(sharding=alone), args)
-    with tempfile.TemporaryDirectory() as dump, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump), jax.default_device(device):
+    with (
+        tempfile.TemporaryDirectory() as dump,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump),
+        jax.default_device(device),
+    ):
         compiled: Any = jax.jit(function).lower(*args).compile()
         kernels = [_read(log) for log in sorted(Path(dump).glob("*.ptxas"))]
     return Program(kernels, compiled.memory_analysis().temp_size_in_bytes, compiled.as_text())

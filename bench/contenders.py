@@ -62,7 +62,9 @@ def jax_nn(implementation: Any, q: Array, k: Array, v: Array, **options: Any) ->
     if implementation == "xla" and math.prod(q.shape[:-1]) * k.shape[1] > MOST_STORED_SCORES:
         raise NotImplementedError("would store too many scores")
     has_window = implementation == "xla" or options.get("is_causal", False)
-    return jax.nn.dot_product_attention(q, k, v, **_for_jax_nn(q, k, options, has_window), implementation=implementation)
+    return jax.nn.dot_product_attention(
+        q, k, v, **_for_jax_nn(q, k, options, has_window), implementation=implementation
+    )
 
 
 def tokamax(q: Array, k: Array, v: Array, **options: Any) -> Array:
@@ -70,7 +72,9 @@ def tokamax(q: Array, k: Array, v: Array, **options: Any) -> Array:
 
     refuse(options, "dropout_rate")
     cap = options.get("logits_soft_cap")
-    return tokamax.dot_product_attention(q, k, v, **_for_jax_nn(q, k, options, True), logits_soft_cap=cap, implementation="mosaic")
+    return tokamax.dot_product_attention(
+        q, k, v, **_for_jax_nn(q, k, options, True), logits_soft_cap=cap, implementation="mosaic"
+    )
 
 
 def cudnn_private(segments: np.ndarray | None, q: Array, k: Array, v: Array, **options: Any) -> Array:
@@ -97,7 +101,9 @@ def cudnn_private(segments: np.ndarray | None, q: Array, k: Array, v: Array, **o
     else:
         raise NotImplementedError("is the same as cudnn here")
     mask_type = MaskType.PADDING_CAUSAL if options.get("is_causal") else MaskType.PADDING
-    return dot_product_attention(q, k, v, scale=options.get("scale") or q.shape[-1] ** -0.5, mask_type=mask_type, **layout)
+    return dot_product_attention(
+        q, k, v, scale=options.get("scale") or q.shape[-1] ** -0.5, mask_type=mask_type, **layout
+    )
 
 
 def peers(segments: np.ndarray | None = None) -> dict[str, Attention]:

@@ -31,7 +31,9 @@ def _tiles_visited(w: Workload) -> float:
 def _row(card: str, w: Workload, name: str) -> list[str]:
     jax.config.update("jax_platforms", "cpu")
     attention: Any = pallas_attn.dot_product_attention if name == OURS else contenders.tokamax
-    context = contextlib.nullcontext() if name == OURS else importlib.import_module("tokamax").config.cross_compile(True)
+    context = (
+        contextlib.nullcontext() if name == OURS else importlib.import_module("tokamax").config.cross_compile(True)
+    )
     try:
         with context:
             program = compiler.compile_for(card, w.step(attention), jax.eval_shape(w.inputs))
@@ -53,5 +55,12 @@ def table(card: str, workloads: Sequence[Workload], processes: int) -> str:
     jobs = [(w, name) for w in workloads for name in names]
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         body = list(pool.map(functools.partial(_row, card), *zip(*jobs, strict=True)))
-    header = ["workload", "library", "scratch, MiB", "spilled bytes", "instructions per tensor cycle, by kernel", "tiles visited"]
+    header = [
+        "workload",
+        "library",
+        "scratch, MiB",
+        "spilled bytes",
+        "instructions per tensor cycle, by kernel",
+        "tiles visited",
+    ]
     return markdown(header, body)

@@ -45,7 +45,9 @@ def prepare(w: Workload, entry: Entry, x: Inputs, **compiler_options: Any) -> Pr
 
         return torch_peers.prepare(w, entry.name, x)
     if entry.name == "pallas_attn":
-        attention: Any = functools.partial(dot_product_attention, implementation=entry.implementation, tuning=entry.tuning)
+        attention: Any = functools.partial(
+            dot_product_attention, implementation=entry.implementation, tuning=entry.tuning
+        )
     else:
         attention = contenders.peers(w.segments if w.documents else None)[entry.name]
     program: Any = jax.jit(w.step(attention)).lower(x).compile(compiler_options)

@@ -53,7 +53,17 @@ def table(run: dict[str, Any]) -> str:
             row.versus("torch-sdpa", "torch-flex"),
         ]
 
-    header = ["workload", "ms", "useful rate", "MiB", "compile, s", "vs best public peer", "goal", "vs private cuDNN", "vs PyTorch"]
+    header = [
+        "workload",
+        "ms",
+        "useful rate",
+        "MiB",
+        "compile, s",
+        "vs best public peer",
+        "goal",
+        "vs private cuDNN",
+        "vs PyTorch",
+    ]
     columns = [column for column in zip(header, *map(cells, rows(run)), strict=True) if any(column[1:])]
     header, *body = map(list, zip(*columns, strict=True))
     return "\n".join([markdown(header, body), *_failures(run)])
@@ -71,10 +81,14 @@ def chart(run: dict[str, Any], path: Path) -> None:
     ratios = {row.workload: ratio for row in rows(run) if (ratio := row.ratio(*PUBLIC))}
     figure = Figure(figsize=(7, 1 + 0.22 * len(ratios)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(list(ratios), list(ratios.values()), color=["#2a6fb0" if r >= 1 else "#b0662a" for r in ratios.values()])
+    bars = axes.barh(
+        list(ratios), list(ratios.values()), color=["#2a6fb0" if r >= 1 else "#b0662a" for r in ratios.values()]
+    )
     axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="speed relative to the best public peer in JAX", title=f"{run['device']}, JAX {run['versions']['jax']}")
+    axes.set(
+        xlabel="speed relative to the best public peer in JAX", title=f"{run['device']}, JAX {run['versions']['jax']}"
+    )
     axes.margins(x=0.1, y=0.01)
     axes.invert_yaxis()
     figure.savefig(path, dpi=110)

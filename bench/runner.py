@@ -57,7 +57,13 @@ def _time(w: Workload, entry: Entry, prepared: measure.Prepared, check: Any) -> 
     if not error < measure.TOLERANCE:
         return {"failed": f"wrong result: relative error {error:.1e}"}
     seconds, (work, unit) = measure.seconds_per_call(prepared), w.useful_work()
-    result = {"ms": round(seconds * 1e3, 4), "rate": round(work / seconds, 3), "unit": unit, "bytes": prepared.memory, "error": round(error, 5)}
+    result = {
+        "ms": round(seconds * 1e3, 4),
+        "rate": round(work / seconds, 3),
+        "unit": unit,
+        "bytes": prepared.memory,
+        "error": round(error, 5),
+    }
     if os.environ.get("BENCH_KERNELS") and entry == Entry("pallas_attn"):
         result["kernels"] = measure.kernel_times(prepared)
     return result
@@ -101,9 +107,18 @@ def run(tasks: Sequence[Task], width: int, deadline: float, patience: float) -> 
                 child.collect(patience / 4)
             child.process.join()
             is_done = [bool({"ms", "skipped", "failed"} & result.keys()) for result in child.results]
-            yield from ({"workload": child.task.workload.name} | r for r, done in zip(child.results, is_done, strict=True) if done)
+            yield from (
+                {"workload": child.task.workload.name} | r
+                for r, done in zip(child.results, is_done, strict=True)
+                if done
+            )
             if left := tuple(entry for entry, done in zip(child.task.entries, is_done, strict=True) if not done):
                 waiting.append(Task(child.task.workload, left))
     for task in waiting:
         for entry in task.entries:
-            yield {"workload": task.workload.name, "contender": entry.name, "label": entry.label, "skipped": "out of time"}
+            yield {
+                "workload": task.workload.name,
+                "contender": entry.name,
+                "label": entry.label,
+                "skipped": "out of time",
+            }

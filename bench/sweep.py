@@ -31,5 +31,12 @@ def table(results: list[Result]) -> str:
     timed, body = [result for result in results if "ms" in result], []
     for default in (result for result in timed if not result["label"]):
         best = min((result for result in timed if result["workload"] == default["workload"]), key=lambda r: r["ms"])
-        body.append([default["workload"], f"{default['ms']:.3g}", best["label"] or "the default", f"{default['ms'] / best['ms']:.2f}×"])
+        body.append(
+            [
+                default["workload"],
+                f"{default['ms']:.3g}",
+                best["label"] or "the default",
+                f"{default['ms'] / best['ms']:.2f}×",
+            ]
+        )
     return markdown(["workload", "default, ms", "fastest", "gain"], body)

@@ -70,4 +70,6 @@ def prepare(w: Workload, name: str, x: Inputs) -> Prepared:
         return results
 
     wait(run())  # PyTorch compiles on the first call.
-    return Prepared(run, wait, lambda results: {n: jax.numpy.from_dlpack(a.detach().contiguous()) for n, a in results.items()})
+    return Prepared(
+        run, wait, lambda results: {n: jax.numpy.from_dlpack(a.detach().contiguous()) for n, a in results.items()}
+    )

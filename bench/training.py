@@ -48,7 +48,9 @@ class TrainingStep(Workload):
             return attention(*tensors, **options)
 
         def run(x: Any) -> tuple[dict[str, Array], Any]:
-            loss, gradients = jax.value_and_grad(lambda m: training.loss(m.replace(attention_fn=attention_fn), x["batch"]))(x["model"])
+            loss, gradients = jax.value_and_grad(
+                lambda m: training.loss(m.replace(attention_fn=attention_fn), x["batch"])
+            )(x["model"])
             updates, state = optax.adamw(1e-3).update(gradients, x["state"], x["model"])
             norms = jnp.stack([jnp.linalg.norm(g.ravel()) for g in jax.tree.leaves(gradients)])
             return {"loss": loss, "gradient norms": norms}, (optax.apply_updates(x["model"], updates), state)

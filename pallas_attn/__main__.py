@@ -32,7 +32,9 @@ def main() -> int:
 
     name, reason = pallas_attn.choose_implementation(*inputs, is_causal=True, segment_ids=segment_ids)
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. Implementation: {name}, because {reason}.")
-    print(f"{BATCH} packed rows of {TOKENS} tokens, {HEADS} heads of size {SIZE} on {KEY_HEADS} key heads, learned bias")
+    print(
+        f"{BATCH} packed rows of {TOKENS} tokens, {HEADS} heads of size {SIZE} on {KEY_HEADS} key heads, learned bias"
+    )
 
     wide_inputs, wide_d_out = jax.tree.map(lambda x: x.astype(jnp.float32), (inputs, d_out))
     results = step(inputs, d_out, segment_ids), step(wide_inputs, wide_d_out, segment_ids, "reference")

@@ -41,7 +41,9 @@ def flax_attention_fn(**options: Any) -> Callable[..., Array]:
     """
     allowed = inspect.signature(dot_product_attention).parameters.keys() - _FROM_THE_LAYER
     if unknown := options.keys() - allowed:
-        raise TypeError(f"flax_attention_fn does not take {sorted(unknown)}; set dropout on the layer. It takes {sorted(allowed)}.")
+        raise TypeError(
+            f"flax_attention_fn does not take {sorted(unknown)}; set dropout on the layer. It takes {sorted(allowed)}."
+        )
 
     # Linen passes only the keywords that the signature names, so `**kwargs` would silently lose the mask.
     def attention_fn(

@@ -24,32 +24,43 @@ def _local(run: Run, layout: Layout, results: Any) -> Run:
     return functools.partial(ring.forward, run, layout)
 
 
+def _explicit_layout(problem: Problem) -> tuple[Any, Layout] | None:
+    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(problem)]
+    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+    return None if mesh is None else (mesh, Layout.of(problem, shardings[0].spec, shardings[1].spec, mesh.shape))
+
+
+def aligned(problem: Problem) -> Problem:
+    """Gives all of a problem's arrays the shardings that its passes use, so that they can be combined."""
+    if not (found := _explicit_layout(problem)):
+        return problem
+    return jax.reshard(problem, jax.tree.map(functools.partial(NamedSharding, found[0]), found[1].specs(problem)))
+
+
+def left_to_xla(attend: Callable[[Problem], tuple[Array, Array]], problem: Problem) -> tuple[Array, Array]:
+    """For plain JAX code that says nothing about the shardings of its intermediate results."""
+    if not (found := _explicit_layout(problem)):
+        return attend(problem)
+    mesh, out = found[0], found[1].by_query(problem.query)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(attend, axes=mesh.explicit_axes, out_sharding=(out, P(*out[:-1])))(problem)
+
+
 def on_explicit_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> Any:
     """`run(*arguments)` on each device's share. `results` has the shapes of what it returns."""
-    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(arguments)]
-    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
-    if mesh is None:
+    if not (found := _explicit_layout(arguments[0])):
         return run(*arguments)
-    layout = Layout.of(arguments[0], shardings[0].spec, shardings[1].spec, mesh.shape)
+    mesh, layout = found
     in_specs = layout.specs(arguments)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
             _local(run, layout, results),
             in_specs=in_specs,
             out_specs=layout.specs(results),
-            axis_names=frozenset(() if mesh.are_all_axes_explicit else mesh.explicit_axes),  # Empty means all.
+            # No names means every axis that an enclosing `vmap` has not taken.
+            axis_names=frozenset(() if mesh.are_all_axes_explicit else mesh.explicit_axes),
             check_vma=False,
         )(*jax.reshard(arguments, in_specs))
-
-
-def aligned(problem: Problem) -> Problem:
-    """Gives all of a problem's arrays the shardings that its passes use, so that they can be combined."""
-    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(problem)]
-    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
-    if mesh is None:
-        return problem
-    specs = Layout.of(problem, shardings[0].spec, shardings[1].spec, mesh.shape).specs(problem)
-    return jax.reshard(problem, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
 
 def on_auto_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> list[Array]:
@@ -62,7 +73,9 @@ def on_auto_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> list[Arr
 
     def partition(mesh: Any, given: Any, _: Any) -> Any:
         layout = Layout.of(shapes[0], given[0].sharding.spec, given[1].sharding.spec, mesh.shape)
-        ins, outs = ([NamedSharding(mesh, spec) for spec in jax.tree.leaves(layout.specs(x))] for x in (shapes, results))
+        ins, outs = (
+            [NamedSharding(mesh, spec) for spec in jax.tree.leaves(layout.specs(x))] for x in (shapes, results)
+        )
         return mesh, flat(_local(run, layout, results)), outs, tuple(ins)
 
     partitioned = custom_partitioning(flat(run))

@@ -98,7 +98,9 @@ def _batch(primitive: Primitive, leaves: Sequence[Array], axes: Sequence[int | N
 
     problem = dataclasses.replace(problem, query=full(problem.query), key=full(problem.key), value=full(problem.value))
     wanted = call.wanted and dataclasses.replace(call.wanted, mapped_axes=call.wanted.mapped_axes + 1)
-    results = jax.tree.leaves(_bind(primitive, wanted, problem, *jax.tree.map(full, rest)))
+    # The new axis may itself be sharded.
+    run = _on_mesh if primitive is whole_p else functools.partial(_bind, share_p)
+    results = jax.tree.leaves(run(wanted, problem, *jax.tree.map(full, rest)))
     return results, [0] * len(results)
 
 

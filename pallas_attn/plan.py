@@ -129,7 +129,11 @@ def records(kinds: Kinds) -> Array:
     partial, touched, words = bits[..., 0, :], bits[..., 0, :] | bits[..., 1, :], bits.shape[-1]
     # One reduction for the whole header, because on a GPU each is a launch.
     header = lax.reduce(
-        (lax.population_count(partial), lax.population_count(touched), jnp.where(touched != 0, jnp.arange(words, dtype=jnp.int32), words)),
+        (
+            lax.population_count(partial),
+            lax.population_count(touched),
+            jnp.where(touched != 0, jnp.arange(words, dtype=jnp.int32), words),
+        ),
         (jnp.int32(0), jnp.int32(0), jnp.int32(words)),
         lambda a, b: (a[0] + b[0], a[1] + b[1], jnp.minimum(a[2], b[2])),
         (partial.ndim - 1,),

@@ -100,7 +100,9 @@ def forward(run: Callable[[Problem], Result], layout: Layout, problem: Problem) 
     share, units, sinks = Share(problem, layout), Units.of(problem), problem.operands.sinks
     if not layout.keys:
         return run(share.block(0, share.cargo()))
-    sink = softmax.of_sink(jnp.full(problem.statistic_shape, -jnp.inf if sinks is None else sinks, problem.accumulator), units)
+    sink = softmax.of_sink(
+        jnp.full(problem.statistic_shape, -jnp.inf if sinks is None else sinks, problem.accumulator), units
+    )
     result = jnp.zeros(problem.out_shape, problem.accumulator), sink
     if layout.is_ring:
         result = share.around(lambda _, block, result: softmax.merge(result, run(block), units), result)
@@ -111,7 +113,11 @@ def forward(run: Callable[[Problem], Result], layout: Layout, problem: Problem) 
 
 
 def backward(
-    run: Callable[[Problem, Upstream, Array], Gradients], layout: Layout, results: Gradients, problem: Problem, *rest: Any
+    run: Callable[[Problem, Upstream, Array], Gradients],
+    layout: Layout,
+    results: Gradients,
+    problem: Problem,
+    *rest: Any,
 ) -> Gradients:
     """`results` has the global shapes and dtypes of the gradients."""
     share = Share(problem, layout)
@@ -122,7 +128,9 @@ def backward(
             chosen = heads[:, None] == jnp.arange(like.shape[-2])
             return jnp.where(chosen[..., None], _widened(part, problem)[..., None, :], 0).sum(-3)
 
-        gradients = gradients._replace(key=scatter(gradients.key, problem.key), value=scatter(gradients.value, problem.value))
+        gradients = gradients._replace(
+            key=scatter(gradients.key, problem.key), value=scatter(gradients.value, problem.value)
+        )
 
     def total(part: Array, like: Any, spec: Any) -> Array:
         axes = layout.summed_over(spec)
@@ -136,7 +144,9 @@ def _ring_backward(run: Callable[..., Gradients], share: Share, *rest: Any) -> G
     problem = share.problem
 
     def with_travellers(f: Callable[[Array], Array], g: Gradients) -> Gradients:
-        return g._replace(key=f(g.key), value=f(g.value), biases=tuple(f(x) if share.travels(x) else x for x in g.biases))
+        return g._replace(
+            key=f(g.key), value=f(g.value), biases=tuple(f(x) if share.travels(x) else x for x in g.biases)
+        )
 
     def accumulate(step: Index, block: Problem, sums: Gradients) -> Gradients:
         def add(total: Array, part: Array) -> Array:

@@ -21,9 +21,10 @@ RESIDUAL_NAME = "pallas_attn"
 @functools.partial(jax.jit, static_argnums=1)
 def attend(problem: Problem, with_lse: bool) -> tuple[Array, Any]:
     """The output, and the log-sum-exp or `None`."""
+    problem = partitioning.aligned(problem)
     if problem.settings.implementation == "reference" or is_empty(problem):
-        return reference.attend(problem)
-    return _attend(partitioning.aligned(problem), with_lse)
+        return partitioning.left_to_xla(reference.attend, problem)
+    return _attend(problem, with_lse)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
@@ -61,7 +62,7 @@ def _backward(_: bool, saved: Any, cotangents: Any) -> tuple[Problem]:
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     d_out = jnp.zeros_like(out) if d_out is None else d_out
     sees = normaliser.log_total > -jnp.inf
-    d_lse = jnp.where(sees, 0 if d_lse is None else per_query(d_lse), jnp.zeros((), accumulator))
+    d_lse = 0 if d_lse is None else jnp.where(sees, per_query(d_lse), 0)
     delta = per_query((out.astype(accumulator) * d_out.astype(accumulator)).sum(-1)) - d_lse
     upstream = Upstream(jnp.where(sees, normaliser.top, 0), jnp.where(sees, normaliser.log_total, jnp.inf), delta)
 

@@ -4,6 +4,8 @@ import os
 # Test processes share a GPU, and the interpreter's matmuls are too small for threads.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# An interpreted launch blocks five of the CPU client's threads, and a small machine would get only four.
+os.environ.setdefault("PJRT_NPROC", "16")
 
 import jax
 import pytest

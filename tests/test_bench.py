@@ -32,7 +32,9 @@ def test_each_workload_runs_and_a_peer_computes_the_same(name):
 def test_useful_work_counts_the_visible_scores(name):
     w = SMALL[name]
     x = w.inputs()
-    _, lse = dot_product_attention(0 * x["q"], x["k"], x["v"], **w.options(x) | {"return_residual": True}, implementation="reference")
+    _, lse = dot_product_attention(
+        0 * x["q"], x["k"], x["v"], **w.options(x) | {"return_residual": True}, implementation="reference"
+    )
     assert w.visible_pairs() == np.exp(lse[..., 0]).round().sum()
 
 
@@ -48,7 +50,9 @@ class Troubled(workloads.Workload):
 
 
 def test_the_run_survives_a_crash_and_never_times_a_wrong_result():
-    task = runner.Task(Troubled("tiny", 1, 16, 1, 16, backward=False), (Entry("pallas_attn"), Entry("tokamax"), Entry("jax.nn-xla")))
+    task = runner.Task(
+        Troubled("tiny", 1, 16, 1, 16, backward=False), (Entry("pallas_attn"), Entry("tokamax"), Entry("jax.nn-xla"))
+    )
     results = {r["contender"]: r for r in runner.run([task], 1, time.monotonic() + 300, patience=120)}
     assert results["pallas_attn"]["ms"] > 0
     assert results["tokamax"]["failed"] == "crashed"

@@ -40,7 +40,10 @@ def test_kernels_stay_in_registers_and_in_linear_memory(card, name):
 def test_a_million_tokens_on_eight_h100s(axis_type):
     w = dataclasses.replace(WORKLOADS["packed"], batch=1, tokens=2**20)
     program = compiled.elsewhere(compiled.on_eight_h100s, axis_type, w)
-    assert {re.sub(r"_\d+$", "", kernel.name) for kernel in program.kernels} == {"attention_forward", "attention_backward"}
+    assert {re.sub(r"_\d+$", "", kernel.name) for kernel in program.kernels} == {
+        "attention_forward",
+        "attention_backward",
+    }
     assert "collective-permute" in program.hlo
     assert not re.search("all-gather|all-to-all", program.hlo)
     assert not re.search(rf"\[[\d,]*{w.tokens}", program.hlo), "some array has the whole length"

@@ -10,7 +10,9 @@ def kept(B=2, H=3, T=256, S=192, seed=0, rate=0.3, **options):
     """The mask `[B, H, T, S]`, read off an identity matrix of values."""
     q, k = jnp.zeros((B, T, H, 8)), jnp.zeros((B, S, H, 8))
     v = jnp.broadcast_to(jnp.eye(S)[:, None], (B, S, H, S))
-    out = dot_product_attention(q, k, v, dropout_rate=rate, dropout_rng=jax.random.key(seed), implementation="xla", **options)
+    out = dot_product_attention(
+        q, k, v, dropout_rate=rate, dropout_rng=jax.random.key(seed), implementation="xla", **options
+    )
     np.testing.assert_allclose(out[out > 0], 1 / S / (1 - rate) if rate < 1 else 0, rtol=1e-5)
     return np.asarray(out).swapaxes(1, 2) > 0
 

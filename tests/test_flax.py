@@ -24,7 +24,9 @@ def test_nnx_with_segments_and_a_learned_bias(implementation):
     mask = nnx.combine_masks(nnx.make_attention_mask(IDS, IDS, jnp.equal), nnx.make_causal_mask(IDS))
 
     def theirs(bias):
-        return nnx_layer(num_kv_heads=1, attention_fn=functools.partial(nnx.dot_product_attention, bias=bias))(X, mask=mask)
+        return nnx_layer(num_kv_heads=1, attention_fn=functools.partial(nnx.dot_product_attention, bias=bias))(
+            X, mask=mask
+        )
 
     bias = normal(1, 1, 2, 24, 24)
     got, pull = jax.vjp(lambda bias: ours(X, mask=AttentionInputs(segment_ids=IDS, bias=bias)), bias)
@@ -38,7 +40,9 @@ def test_linen_with_a_float_mask(implementation):
     weights, mask = layer().init(jax.random.key(0), X), linen.make_attention_mask(IDS, IDS, jnp.equal)
     ours = layer(attention_fn=flax_attention_fn(implementation=implementation))
     assert_close(ours.apply(weights, X, mask=mask), layer().apply(weights, X, mask=mask), 2e-2)
-    np.testing.assert_array_equal(ours.apply(weights, X, mask=AttentionInputs(mask=mask)), ours.apply(weights, X, mask=mask))
+    np.testing.assert_array_equal(
+        ours.apply(weights, X, mask=AttentionInputs(mask=mask)), ours.apply(weights, X, mask=mask)
+    )
 
 
 def test_decoding_from_the_layers_cache_matches_the_causal_pass():

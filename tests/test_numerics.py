@@ -12,7 +12,9 @@ from tests.support.compare import assert_close, check, normal, qkv, runs
 
 def d_values(implementation, q, k, v, *args, **options):
     """With a cotangent of ones, each column of dV adds up to the number of queries that see a key."""
-    f = lambda v: dot_product_attention(q, k, v, *args, implementation=implementation, **options).astype("float32").sum()
+    f = lambda v: (
+        dot_product_attention(q, k, v, *args, implementation=implementation, **options).astype("float32").sum()
+    )
     return np.asarray(jax.jit(jax.grad(f))(v), np.float32)
 
 
@@ -51,7 +53,9 @@ def test_unused_cache_slots_may_hold_nan(every, reproducible):
 
 def test_the_future_and_other_documents_change_no_bit(implementation):
     (q, k, v), ids = qkv(T=160), runs((0, 50), (1, 110))[None]
-    f = jax.jit(lambda k, v: dot_product_attention(q, k, v, is_causal=True, segment_ids=ids, implementation=implementation))
+    f = jax.jit(
+        lambda k, v: dot_product_attention(q, k, v, is_causal=True, segment_ids=ids, implementation=implementation)
+    )
     hidden = ((np.arange(160) < 50) | (np.arange(160) >= 140))[:, None, None]
     changed = f(jnp.where(hidden, -3 * k, k).astype(k.dtype), jnp.where(hidden, v + 50, v).astype(v.dtype))
     np.testing.assert_array_equal(f(k, v)[:, 50:140], changed[:, 50:140])

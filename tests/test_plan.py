@@ -49,6 +49,10 @@ def test_exactly_the_tiles_with_a_visible_score_are_visited(seed, rule, transpos
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_plan_of_a_million_tokens_is_small(transposed):
     x, ids = jax.ShapeDtypeStruct((2**20, 1, 128), "bfloat16"), np.zeros(2**20, np.int32)
-    problem = Problem(x, x, x, None, Operands(query_segments=ids[None, :, None], key_segments=ids[None, None]), Settings(1.0))
-    records = jax.eval_shape(lambda p: plan.records(plan.classify(p, plan.Grid(2**20, 2**20, 128, 64, transposed))), problem)
+    problem = Problem(
+        x, x, x, None, Operands(query_segments=ids[None, :, None], key_segments=ids[None, None]), Settings(1.0)
+    )
+    records = jax.eval_shape(
+        lambda p: plan.records(plan.classify(p, plan.Grid(2**20, 2**20, 128, 64, transposed))), problem
+    )
     assert 4 * records.size < 2 * x.size / 7

@@ -22,7 +22,9 @@ def test_head_sizes(every, D, Dv):
     check(every, *qkv(D=D, Dv=Dv), is_causal=True)
 
 
-@pytest.mark.parametrize(("D", "Dv"), [(1, 1), (16, 16), (48, 48), (72, 72), (96, 96), (64, 256), (160, 160), (192, 128)])
+@pytest.mark.parametrize(
+    ("D", "Dv"), [(1, 1), (16, 16), (48, 48), (72, 72), (96, 96), (64, 256), (160, 160), (192, 128)]
+)
 def test_more_head_sizes(native, D, Dv):
     check(native, *qkv(T=333, H=2, K=1, D=D, Dv=Dv), is_causal=True, key_value_seq_lengths=np.array([300]))
 

@@ -31,7 +31,7 @@ def case(names, H, K, dtype="float32"):
     q, k, v = qkv(B=2, T=32, S=48, H=H, K=K, D=16, dtype=dtype)
     options = options_for(names, q, k)
     x = {"q": q, "k": k, "v": v} | {name: options.pop(name) for name in (*LEARNED, "scale") if name in options}
-    return x, options
+    return {name: a.astype(np.promote_types(a.dtype, dtype)) for name, a in x.items()}, options
 
 
 def with_gradients(f):
@@ -92,7 +92,15 @@ def test_vmap_over_a_sharded_axis(axis_type):
     x, options = case(["causal", "bias"], 2, 2)
     bias, mesh = x.pop("bias")[0], mesh_of(axis_type)
     step = with_gradients(jax.vmap(lambda x: attend(x | {"bias": bias}, implementation="xla", **options)))
-    assert_same(step(placed(x, mesh, P("a", None, "b"), P("a", None, "b"))), step(x))
+    with jax.set_mesh(mesh):
+        got = step(placed(x, mesh, P("a", None, "b"), P("a", None, "b")))
+    assert_same(got, step(x))
+
+
+def test_the_reference_on_an_explicit_mesh():
+    x, options = case(["causal", "relative", "lengths", "sinks", "lse"], 4, 2)
+    step = with_gradients(lambda x: attend(x, implementation="reference", **options))
+    assert_same(step(placed(x, mesh_of(AxisType.Explicit), P("a", None, "b"), P("a", None, "b"))), step(x))
 
 
 def test_a_ring_of_kernels(kernel):

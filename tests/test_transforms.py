@@ -36,7 +36,9 @@ def check_vmap(implementation, names):
 
     def inside_and_outside(implementation):
         f = functools.partial(loss, implementation=implementation)
-        return jax.jit(lambda *a: (jax.vmap(jax.grad(f), axes)(*a), jax.grad(lambda *a: jax.vmap(f, axes)(*a).sum())(*a)))
+        return jax.jit(
+            lambda *a: (jax.vmap(jax.grad(f), axes)(*a), jax.grad(lambda *a: jax.vmap(f, axes)(*a).sum())(*a))
+        )
 
     assert_trees_close(inside_and_outside(implementation)(*args), inside_and_outside("reference")(*args))
 

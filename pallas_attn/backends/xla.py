@@ -51,7 +51,9 @@ class _Place:
     def take(self, x: Array, a: tuple[Index, int] | None = None, b: tuple[Index, int] | None = None) -> Array:
         return lax.dynamic_slice(x, *self._window(x, a, b), allow_negative_indices=False)
 
-    def add(self, x: Array, part: Array, a: tuple[Index, int] | None = None, b: tuple[Index, int] | None = None) -> Array:
+    def add(
+        self, x: Array, part: Array, a: tuple[Index, int] | None = None, b: tuple[Index, int] | None = None
+    ) -> Array:
         starts, sizes = self._window(x, a, b)
         total = self.take(x, a, b) + sum_to(part, sizes).astype(x.dtype)
         return lax.dynamic_update_slice(x, total, starts, allow_negative_indices=False)
@@ -164,7 +166,9 @@ class _Tiled:
     def _einsum(self, formula: str, a: Array, b: Array) -> Array:
         formula = "..." + formula.replace(",", ",...").replace(">", ">...")
         precision = "highest" if b.dtype.itemsize > 2 else None
-        return jnp.einsum(formula, a.astype(b.dtype), b, precision=precision, preferred_element_type=self.problem.accumulator)
+        return jnp.einsum(
+            formula, a.astype(b.dtype), b, precision=precision, preferred_element_type=self.problem.accumulator
+        )
 
 
 def forward(problem: Problem, target: Target) -> tuple[Array, Normaliser]:
@@ -208,7 +212,9 @@ def backward(problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted,
         key, value = tiled.keys_and_values(place, tile)
         x, frame = tiled.score(place, tile, key), tiled.frame(place, tile)
         weights = scores.weights(x, above, scores.Units.of(problem, tile))
-        d_scores = scores.score_gradient(weights, tiled.per_head("td,sd->ts", d_rows, value), above.delta, tile, settings)
+        d_scores = scores.score_gradient(
+            weights, tiled.per_head("td,sd->ts", d_rows, value), above.delta, tile, settings
+        )
         d_products = scores.through_cap(d_scores, x)
         return Gradients(
             place.add(g.query, tiled.per_head("ts,sd->td", d_products, key), place.queries),
@@ -233,9 +239,13 @@ def backward(problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted,
     d_query, d_scale = query_gradients(problem, wanted, tiled.restore(g.query, problem.query.shape))
     d_key = tiled.restore(g.key, problem.key.shape) * scores.scale_of(operands, settings)
     d_value = tiled.restore(g.value, problem.value.shape) * dropout.gain(settings.dropout_rate)
-    d_biases = tuple(crop(x, wanted.shape_for(problem, operands.biases[i])) for x, i in zip(g.biases, wanted.biases, strict=True))
+    d_biases = tuple(
+        crop(x, wanted.shape_for(problem, operands.biases[i])) for x, i in zip(g.biases, wanted.biases, strict=True)
+    )
     d_table = None
     if wanted.table and tiled.strip and problem.table is not None:
         no_ends = jnp.zeros_like(g.table[..., :1, :1])
         d_table = tiled.strip.fold(Relative(g.table, no_ends, no_ends), wanted.shape_for(problem, problem.table), None)
-    return Gradients(d_query, d_key.astype(d_query.dtype), d_value.astype(d_query.dtype), d_biases, g.slopes, d_table, d_scale)
+    return Gradients(
+        d_query, d_key.astype(d_query.dtype), d_value.astype(d_query.dtype), d_biases, g.slopes, d_table, d_scale
+    )

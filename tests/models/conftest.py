@@ -1,30 +1,12 @@
 import functools
-import os
 import shutil
 import string
 
 import huggingface_hub
-import jax
-import jax.extend
 import pytest
 import tokenizers
 
 from tests.models import oracle
-
-# An interpreted launch blocks five of the CPU client's threads, and a small machine gets only four.
-if "PJRT_NPROC" not in os.environ:
-    os.environ["PJRT_NPROC"] = "16"
-    jax.extend.backend.clear_backends()
-
-
-@pytest.fixture(autouse=True)
-def compile_quickly():
-    """On a CPU, optimising takes most of these tests' time."""
-    option = "jax_disable_most_optimizations"
-    before = jax.config.values[option]
-    jax.config.update(option, before or jax.default_backend() == "cpu")
-    yield
-    jax.config.update(option, before)
 
 
 @functools.cache

@@ -55,7 +55,9 @@ def assert_close(got, want, tolerance, name="", floor=0.0):
     size = max(np.linalg.norm(want), floor, 1e-3 * want.size**0.5)
     assert np.linalg.norm(got - want) <= tolerance * size, f"{name}: error {np.linalg.norm(got - want) / size:.1e}"
     peak = max(abs(want).max(initial=0), floor, 1e-3)
-    assert abs(got - want).max(initial=0) <= 4 * tolerance * peak, f"{name}: one entry is far off"
+    assert abs(got - want).max(initial=0) <= 4 * tolerance * peak, (
+        f"{name}: an entry is off by {abs(got - want).max():.1e} in {got.shape}, peak {peak:.1e}"
+    )
 
 
 def check(implementation, q, k, v, oracle="reference", **options):

@@ -41,7 +41,9 @@ class Window:
         self.memory, self.thread = gpu_callbacks._get_shared_memory(), thread
         self.key = gpu_callbacks.HostAllocationKey.from_array(key)
         layouts = ("UntilingTransform", "UnswizzleRef")
-        self.access = self.memory.access(self.key, jax.tree.map(int, tuple(t for t in transforms if type(t).__name__ not in layouts)))
+        self.access = self.memory.access(
+            self.key, jax.tree.map(int, tuple(t for t in transforms if type(t).__name__ not in layouts))
+        )
 
     def read(self):
         return np.array(self.memory.get_buffer_content(self.key, self.access, self.thread)[0])
@@ -148,7 +150,9 @@ def _predicated_load(interpreter, eqn, token, *values):
 
 def _start_cp_async(interpreter, eqn, token, source, target, *leaves):
     """The target holds NaN until the copy is waited for. Unlike TMA, cp.async may not cross an array's edge."""
-    transforms = jax.tree_util.treedef_tuple([eqn.params[f"{name}_transforms_treedef"] for name in ("src", "dst")]).unflatten(leaves)
+    transforms = jax.tree_util.treedef_tuple(
+        [eqn.params[f"{name}_transforms_treedef"] for name in ("src", "dst")]
+    ).unflatten(leaves)
 
     def start(thread, source, target):
         tile, target = Window(thread, *source).read(), Window(thread, *target)
@@ -205,7 +209,9 @@ class AddingStore(gpu_callbacks.AsyncCopySmemToGmemTask):
         self.pre_read(tma_thread, memory)
         tile = memory.get_buffer_content(self.src_allocation_key, self.src_access, self.thread)[0]
         self.write_clock = self.clock.copy()  # Sums commute, so the target is not checked for races.
-        if inside := gpu_callbacks._clip_store_to_shape(self.dst_access, tile, memory.buffer_shape_and_dtype(target).shape):
+        if inside := gpu_callbacks._clip_store_to_shape(
+            self.dst_access, tile, memory.buffer_shape_and_dtype(target).shape
+        ):
             with ATOMIC:
                 total = memory.get_buffer_content(target, inside[0], self.thread)[0] + inside[1]
                 memory.store_buffer_content(target, inside[0], total, self.thread)

@@ -35,9 +35,13 @@ def backward_tiles(problem: Problem, wanted: Wanted, tensors: tuple[str, ...]) -
     return [(64, 64)] * (held < 128) + [(64, 32)]
 
 
-def _kernel(work: Work, target: Target, tuning: Tiles, compute: Callable[[Block, Any], None], exchanges: bool) -> Kernel | None:
+def _kernel(
+    work: Work, target: Target, tuning: Tiles, compute: Callable[[Block, Any], None], exchanges: bool
+) -> Kernel | None:
     def body(inputs: Global, outputs: Any, shared: Shared) -> None:
-        work.schedule.each_item(lax.axis_index("block"), lambda item, _: compute(Block(inputs, shared, item), outputs[0]), None)
+        work.schedule.each_item(
+            lax.axis_index("block"), lambda item, _: compute(Block(inputs, shared, item), outputs[0]), None
+        )
 
     for stages in (min(tuning.stages or 2, 2), 1):
         shared = Shared.allocate(work, stages, exchanges, has_tma=target.capability >= (9,))

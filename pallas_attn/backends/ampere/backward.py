@@ -30,7 +30,9 @@ def compute(block: Block, outputs: BackwardOutputs) -> None:
     Job(work, header, {}, 0, work.grid.rows).store_gradients(outputs, totals, scale, store)
 
 
-def _step(block: Block, outputs: BackwardOutputs, step: Step, factors: Factors, state: tuple[Sums, Totals]) -> tuple[Sums, Totals]:
+def _step(
+    block: Block, outputs: BackwardOutputs, step: Step, factors: Factors, state: tuple[Sums, Totals]
+) -> tuple[Sums, Totals]:
     (resident, (first, second)), (sums, (d_rows, d_values)) = factors, state
     scored = step.score(matmul(resident[0], first.T))
     weights = step.weights(scored)
@@ -41,5 +43,7 @@ def _step(block: Block, outputs: BackwardOutputs, step: Step, factors: Factors, 
         d_rows = matmul(d_products, first, d_rows)
         if (exchange := block.shared.exchange) is not None:
             exchange[...] = d_products.astype(exchange.dtype)
-            step.job.store_query_gradient(matmul(Factor(exchange).T, resident[0]), outputs.columns, step.column, 0, store)
+            step.job.store_query_gradient(
+                matmul(Factor(exchange).T, resident[0]), outputs.columns, step.column, 0, store
+            )
     return sums, (d_rows, d_values)

@@ -57,10 +57,15 @@ class Block:
         barrier = None if self.shared.barriers is None else self.shared.barriers[group]
         if barrier is not None:
             plgpu.commit_smem()  # Orders earlier reads before TMA's writes.
-        sources, tensors = (self.inputs.resident, self.inputs.streamed)[group], (self.work.resident, self.work.streamed)[group]
+        sources, tensors = (
+            (self.inputs.resident, self.inputs.streamed)[group],
+            (self.work.resident, self.work.streamed)[group],
+        )
         for source, tensor, target in zip(sources, tensors, targets, strict=True):
             tokens, size = target.shape
-            window = source.at[header.row, span(start, tokens), span(self.work.head_of(tensor, header.head) * size, size)]
+            window = source.at[
+                header.row, span(start, tokens), span(self.work.head_of(tensor, header.head) * size, size)
+            ]
             plgpu.copy_gmem_to_smem(window, target, barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
     def _wait(self, group: int) -> None:
@@ -110,8 +115,12 @@ class Block:
         length = step.job.scalars.key_lengths if step.partial else None
         rows = columns = None
         if length is not None:
-            rows, columns = (length - step.job.first_row, None) if self.work.grid.transposed else (None, length - step.column)
-        return Factors(tuple(Factor(x, rows) for x in self.shared.resident), tuple(Factor(x, columns) for x in self._slot(i)))
+            rows, columns = (
+                (length - step.job.first_row, None) if self.work.grid.transposed else (None, length - step.column)
+            )
+        return Factors(
+            tuple(Factor(x, rows) for x in self.shared.resident), tuple(Factor(x, columns) for x in self._slot(i))
+        )
 
 
 def store(tile: Array, target: Ref, index: tuple[Any, ...], column: Index, add: bool) -> None:

@@ -38,7 +38,9 @@ class Factor:
         x = plgpu.load(self.ref.transpose((1, 0)) if self.transposed else self.ref, layout=layout)
         if self.in_use is None:
             return x
-        return jnp.where(plgpu.broadcasted_iota(jnp.int32, x.shape, int(self.transposed), layout=layout) < self.in_use, x, 0)
+        return jnp.where(
+            plgpu.broadcasted_iota(jnp.int32, x.shape, int(self.transposed), layout=layout) < self.in_use, x, 0
+        )
 
 
 def as_left_factor(tile: Array) -> Array:
@@ -48,7 +50,9 @@ def as_left_factor(tile: Array) -> Array:
     @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=layout))
     def relabel(_: Any, x: Any) -> Any:
         target = layout.to_mgpu()
-        return mgpu.FragmentedArray(_registers=x.registers.reshape(target.registers_shape(x.shape)), _layout=target, _is_signed=None)
+        return mgpu.FragmentedArray(
+            _registers=x.registers.reshape(target.registers_shape(x.shape)), _layout=target, _is_signed=None
+        )
 
     return relabel(tile)
 
@@ -57,7 +61,9 @@ def matmul(a: Array | Factor, b: Factor, total: Array | None = None) -> Array:
     """`total + a·b`. The warps share the rows, or the columns too where there are fewer than 64 rows."""
     dtype, warps = b.ref.dtype, min(a.shape[0] // 16, 4)
     if total is None:
-        total = plgpu.layout_cast(jnp.zeros((a.shape[0], b.shape[1]), jnp.float32), plgpu.Layout.MMA_ACC(dtype, m_warps=warps))
+        total = plgpu.layout_cast(
+            jnp.zeros((a.shape[0], b.shape[1]), jnp.float32), plgpu.Layout.MMA_ACC(dtype, m_warps=warps)
+        )
     # In slices, or the compiler would load every fragment first and run out of registers.
     depth = math.gcd(b.shape[0], 64) if b.transposed else 16 if isinstance(a, Array) else 32
     for start in range(0, b.shape[0], depth):

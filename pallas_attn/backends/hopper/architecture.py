@@ -23,7 +23,9 @@ CLIPS = True
 def _is_plain(problem: Problem) -> bool:
     """Whether the scores need no registers besides their own."""
     o, settings = problem.operands, problem.settings
-    return not (o.biases or problem.table is not None or o.slopes is not None or settings.dropout_rate or settings.soft_cap)
+    return not (
+        o.biases or problem.table is not None or o.slopes is not None or settings.dropout_rate or settings.soft_cap
+    )
 
 
 def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
@@ -31,7 +33,12 @@ def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
     o = problem.operands
     # Small heads leave the softmax as the limit, and a third warpgroup hides more of its latency.
     is_long = problem.queries >= 2048 and problem.settings.left is None and o.query_segments is None
-    if is_long and max(problem.key.shape[-1], problem.value.shape[-1]) <= 64 and _is_plain(problem) and o.key_lengths is None:
+    if (
+        is_long
+        and max(problem.key.shape[-1], problem.value.shape[-1]) <= 64
+        and _is_plain(problem)
+        and o.key_lengths is None
+    ):
         choices.insert(0, (192, 128))
     return [(rows, columns) for rows, columns in choices if columns == 64 or problem.value.shape[-1] <= 128]
 
@@ -65,7 +72,11 @@ def forward_kernel(work: Work, target: Target) -> Kernel | None:
 
     def build(depths: Depths, width: int) -> Kernel:
         scratch = forward.Scratch(memory.outbox(warpgroups, width, out.shape[-1], out.dtype), turns)
-        return kernel_for(Pipeline(work, depths, swizzle_for(work.problem.key.shape[-1], work.problem.key.dtype)), forward.compute, scratch)
+        return kernel_for(
+            Pipeline(work, depths, swizzle_for(work.problem.key.shape[-1], work.problem.key.dtype)),
+            forward.compute,
+            scratch,
+        )
 
     return _first_that_fits((build(*x) for x in _buffering(tuning, 2, out.shape[-1], out.dtype)), target)
 
@@ -85,7 +96,11 @@ def backward_kernel(work: Work, target: Target) -> Kernel | None:
 
     def outbox(dtype: Any, width: int) -> Any:
         sizes = [n for n, its_dtype in leaving if its_dtype == dtype]
-        return memory.outbox(grid.rows // ROWS, min(width, max(sizes)), math.gcd(*sizes), dtype) if sizes and width else None
+        return (
+            memory.outbox(grid.rows // ROWS, min(width, max(sizes)), math.gcd(*sizes), dtype)
+            if sizes and width
+            else None
+        )
 
     def build(depths: Depths, width: int) -> Kernel:
         exchange = in_shared_memory((depths.resident, grid.rows, grid.columns), dtype, swizzle)

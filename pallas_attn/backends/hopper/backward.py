@@ -68,7 +68,9 @@ class _RowTile:
         if add and self.worker.pipeline.work.problem.settings.reproducible:
             plgpu.wait_smem_to_gmem(0)  # Earlier sums into the same place finish first.
         outbox = self.scratch.wide_outbox if target.dtype == jnp.float32 else self.scratch.outbox
-        panels = [self.worker.residents(self.item)[0]] if outbox is None else memory.panels_of(outbox, self.worker.index)
+        panels = (
+            [self.worker.residents(self.item)[0]] if outbox is None else memory.panels_of(outbox, self.worker.index)
+        )
         memory.send(panels, tile, target, index, column, add)
 
     def _step(self, job: Job, n: Array, sums: Sums, partial: bool) -> Sums:
@@ -76,7 +78,11 @@ class _RowTile:
 
     def _anchored_step(self, job: Job, n: Array, sums: Sums, partial: bool) -> Sums:
         worker, shared = self.worker, self.worker.shared
-        first, second, residents = shared.first.at(n)["tensor"], shared.second.at(n)["tensor"], worker.residents(self.item)
+        first, second, residents = (
+            shared.first.at(n)["tensor"],
+            shared.second.at(n)["tensor"],
+            worker.residents(self.item),
+        )
         shared.first.wait(n)
         shared.second.wait(n)
         step = worker.step(job, n, partial)

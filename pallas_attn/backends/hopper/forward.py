@@ -37,7 +37,9 @@ def compute(worker: Worker, outputs: tuple[Ref, Normaliser], scratch: Scratch) -
         tile = _RowTile(worker, job, item, steps, scratch.turns)
         worker.shared.resident.wait(item)
         total, running = lax.cond(job.header.count > 0, tile.attend, tile.skip)
-        job.finish_softmax(total, running, outputs, functools.partial(memory.send, memory.panels_of(scratch.outbox, worker.index)))
+        job.finish_softmax(
+            total, running, outputs, functools.partial(memory.send, memory.panels_of(scratch.outbox, worker.index))
+        )
         return steps + job.header.count
 
     worker.serve(run_item)
@@ -97,7 +99,9 @@ class _RowTile:
             self._wait_for_keys(i + 1)
             return *results, total[...]
 
-        running, weights, decay, total = pl.run_scoped(overlapped, plgpu.ACC(state.weights.shape), plgpu.ACC(state.total.shape))
+        running, weights, decay, total = pl.run_scoped(
+            overlapped, plgpu.ACC(state.weights.shape), plgpu.ACC(state.total.shape)
+        )
         values.release(n - 1)
         return State(scale_rows(total, decay), weights.astype(state.weights.dtype), running)
 

@@ -103,7 +103,9 @@ class Loader:
             shared.notes[1 + shared.first.slot(n)] = column
             self._operands((Kind.COLUMNS, Kind.BITS), slots, filled, header, column, is_masked)
             # Going forward, the mask replaces whatever an unused key gives.
-            self._tensor(0, self.inputs.streamed[0], slots["tensor"], filled, header, column, of_keys and not is_forward)
+            self._tensor(
+                0, self.inputs.streamed[0], slots["tensor"], filled, header, column, of_keys and not is_forward
+            )
 
         def second() -> None:
             slots, filled = shared.second.acquire(n)
@@ -126,7 +128,9 @@ class Loader:
             window, buffer = self.inputs.window(source, header, column), self.pipeline.buffer(source, slots)
             plgpu.copy_gmem_to_smem(window, buffer, filled, predicate=is_masked if source.partial_only else only_if)
 
-    def _tensor(self, which: int, source: Ref, target: Ref, filled: Ref, header: Header, start: Array, clean: bool) -> None:
+    def _tensor(
+        self, which: int, source: Ref, target: Ref, filled: Ref, header: Header, start: Array, clean: bool
+    ) -> None:
         work, tokens = self.pipeline.work, target.shape[0]
         window = source.at[header.row, span(start, tokens), work.head_of(source, header.head)]
         if not (clean and self.pipeline.cleans):

@@ -74,7 +74,9 @@ def send(panels: list[Ref], value: Array, target: Ref, index: tuple[Any, ...], c
         plgpu.commit_smem()
         for panel, start in zip(panels, starts, strict=False):
             window = target.at[*index, span(column + start, width)]
-            plgpu.copy_smem_to_gmem(panel, window, commit_group=start == starts[-1], reduction_op="add" if add else None)
+            plgpu.copy_smem_to_gmem(
+                panel, window, commit_group=start == starts[-1], reduction_op="add" if add else None
+            )
 
 
 def zero_from(tile: Ref, first_row: Array, swizzle: int) -> None:

@@ -49,7 +49,9 @@ class Worker:
         """Reads a job that has arrived into registers."""
         p, feed, shared, fields = self.pipeline, self.pipeline.work.feed, self.shared, len(Header._fields)
         words = [shared.notes[p.message(n) + i] for i in range(fields + len(feed.of(Kind.SCALAR)))]
-        held = {source: feed.decode(source, word) for source, word in zip(feed.of(Kind.SCALAR), words[fields:], strict=True)}
+        held = {
+            source: feed.decode(source, word) for source, word in zip(feed.of(Kind.SCALAR), words[fields:], strict=True)
+        }
         for source in feed.of(Kind.ROWS):
             held[source] = feed.read(source, p.buffer(source, shared.jobs.at(n)), self.index * ROWS, ROWS)
         shared.jobs.release(n)

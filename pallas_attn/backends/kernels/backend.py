@@ -32,7 +32,9 @@ class KernelBackend:
     def backward(self, problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted, target: Target) -> Gradients:
         gradients = backward.run(self.architecture, _widened(problem), upstream, _widen(d_out), wanted, target)
         names = "query", "key", "value"
-        return gradients._replace(**{name: crop(getattr(gradients, name), getattr(problem, name).shape) for name in names})
+        return gradients._replace(
+            **{name: crop(getattr(gradients, name), getattr(problem, name).shape) for name in names}
+        )
 
 
 def _widen(x: Array) -> Array:
@@ -40,4 +42,6 @@ def _widen(x: Array) -> Array:
 
 
 def _widened(problem: Problem) -> Problem:
-    return dataclasses.replace(problem, query=_widen(problem.query), key=_widen(problem.key), value=_widen(problem.value))
+    return dataclasses.replace(
+        problem, query=_widen(problem.query), key=_widen(problem.key), value=_widen(problem.value)
+    )

@@ -40,7 +40,9 @@ from pallas_attn.scores import scale_of
 from pallas_attn.target import Target
 
 
-def run(architecture: Architecture, problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted, target: Target) -> Gradients:
+def run(
+    architecture: Architecture, problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted, target: Target
+) -> Gradients:
     def for_gradients(*tensors: str) -> _Pass:
         its_own = wanted if "key" in tensors else Wanted(scale=wanted.scale, mapped_axes=wanted.mapped_axes)
         return _Pass(architecture, problem, upstream, d_out, its_own, target, tensors)
@@ -138,7 +140,9 @@ class _Pass:
         needed = any(shape[-2] == 1 for shape in self.bias_shapes), wanted.slopes, wanted.table, wanted.table
         d_strip = None
         if strip and wanted.table:
-            *outer, height, width = strip.gradient_shape(wanted.shape_for(problem, problem.table), problem.operands.offset)
+            *outer, height, width = strip.gradient_shape(
+                wanted.shape_for(problem, problem.table), problem.operands.offset
+            )
             d_strip = added(tuple(outer), grid.shape[0] if problem.settings.reproducible else 1, height, width)
         return BackwardOutputs(
             rows=tensor("key", rows, is_split, zeroed=is_split),
@@ -171,9 +175,13 @@ class _Pass:
 
     def _bias_gradients(self, work: Work, outputs: BackwardOutputs) -> dict[str, Any]:
         problem, wanted = self.problem, self.wanted
-        sums = jax.tree.map(lambda x: x[..., : problem.keys].reshape(*problem.batch, problem.heads, 1, -1), outputs.sums)
+        sums = jax.tree.map(
+            lambda x: x[..., : problem.keys].reshape(*problem.batch, problem.heads, 1, -1), outputs.sums
+        )
         dense = (x[:, : problem.keys, : problem.queries].swapaxes(1, 2) for x in outputs.biases)
-        biases = (next(dense).reshape(shape) if shape[-2] > 1 else sum_to(sums.plain, shape) for shape in self.bias_shapes)
+        biases = (
+            next(dense).reshape(shape) if shape[-2] > 1 else sum_to(sums.plain, shape) for shape in self.bias_shapes
+        )
         results: dict[str, Any] = {"biases": tuple(biases)}
         if wanted.slopes:
             results["slopes"] = -sum_to(sums.by_distance, wanted.shape_for(problem, problem.operands.slopes))

@@ -97,7 +97,9 @@ class Feed:
         if jnp.issubdtype(x.dtype, jnp.floating):
             x = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
         x = x.astype(jnp.int32).reshape(len(x), -1)
-        return x[:, 0] if source.kind is Kind.SCALAR else pad_axes(x, {1: rows if source.kind is Kind.ROWS else columns})
+        return (
+            x[:, 0] if source.kind is Kind.SCALAR else pad_axes(x, {1: rows if source.kind is Kind.ROWS else columns})
+        )
 
     def window(self, source: Source, row: Index, column: Index) -> tuple[Any, ...]:
         """The part of a slab that the tile at (row, column) needs."""
@@ -126,7 +128,9 @@ class Feed:
                 return self.decode(source, plgpu.load(window.at[mine], layout=PER_ROW, optimized=False))
             case Kind.COLUMNS:
                 vector = plgpu.load(window, layout=PER_COLUMN, optimized=False)
-                return self.decode(source, plgpu.layout_cast(lax.broadcast_in_dim(vector, (height, columns), (1,)), MATRIX))
+                return self.decode(
+                    source, plgpu.layout_cast(lax.broadcast_in_dim(vector, (height, columns), (1,)), MATRIX)
+                )
             case Kind.BITS:
                 words = [plgpu.load(window.at[i, mine], layout=PER_ROW, optimized=False) for i in range(columns // 32)]
                 lane, steps = tiles.column_indices(height, columns)

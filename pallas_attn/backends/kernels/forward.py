@@ -38,7 +38,10 @@ def run(architecture: Architecture, problem: Problem, target: Target) -> tuple[A
         x = folding.unfold(x[:, :, : work.problem.queries])
         return x.reshape(splits, *problem.batch, *x.shape[1:])
 
-    out, normaliser = unfold(out.swapaxes(1, 2)).swapaxes(-2, -3), jax.tree.map(lambda x: unfold(x[..., None]), normaliser)
+    out, normaliser = (
+        unfold(out.swapaxes(1, 2)).swapaxes(-2, -3),
+        jax.tree.map(lambda x: unfold(x[..., None]), normaliser),
+    )
     if splits == 1:
         return jax.tree.map(lambda x: x[0], (out, normaliser))
     units = Units.of(problem)
@@ -72,12 +75,17 @@ def _candidates(architecture: Architecture, given: Problem, target: Target) -> I
         problem, is_folded = folding.problem(given), folding.heads > 1
         grid, batch = plan.Grid(problem.queries, problem.keys, rows, columns, transposed=False), math.prod(given.batch)
         splits = tuning.splits or _key_splits(batch * problem.heads, grid, target)
-        strip = Strip.of(given, given.queries if is_folded else rows, columns, math.gcd(ROWS, columns), transposed=False)
+        strip = Strip.of(
+            given, given.queries if is_folded else rows, columns, math.gcd(ROWS, columns), transposed=False
+        )
         relative = strip and folding.operands(strip.build(given.table, given.operands.offset))
         # With split keys the sinks join once, when the parts are merged.
         operands = dataclasses.replace(problem.operands, sinks=None) if splits > 1 else problem.operands
         feed = Feed(Inputs(operands, relative), grid, architecture.CLIPS)
-        out = Output(flat_shape((splits, *problem.out_shape), feed.multiples[0]), jnp.float32 if splits > 1 else given.query.dtype)
+        out = Output(
+            flat_shape((splits, *problem.out_shape), feed.multiples[0]),
+            jnp.float32 if splits > 1 else given.query.dtype,
+        )
         statistic = Output((splits * batch, problem.heads, grid.shape[0] * rows), jnp.float32)
         yield Work(
             "attention_decode" if splits > 1 or is_folded else "attention_forward",

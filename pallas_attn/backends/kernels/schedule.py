@@ -33,7 +33,9 @@ class Schedule:
     tail: int = 2
 
     @staticmethod
-    def of(problem: Problem, feed: Feed, heads_per_item: int, tiles: int, cores: int, added: Sequence[Shape] = ()) -> "Schedule":
+    def of(
+        problem: Problem, feed: Feed, heads_per_item: int, tiles: int, cores: int, added: Sequence[Shape] = ()
+    ) -> "Schedule":
         """`added` has the axes `[*b, h]` of each gradient that is added up in place."""
         rows, heads = math.prod(problem.batch), problem.heads // heads_per_item
         tail = next((x for x in problem.settings.tuning.backward.x if isinstance(x, int)), 2)
@@ -62,4 +64,6 @@ class Schedule:
         return Item(minor, major, rank) if self.rows_first else Item(major, minor, rank)
 
     def each_item[C](self, unit: Array, body: Callable[[Item, C], C], carry: C) -> C:
-        return lax.fori_loop(jnp.int32(0), jnp.int32(self.chained), lambda link, c: body(self.item(unit, link), c), carry)
+        return lax.fori_loop(
+            jnp.int32(0), jnp.int32(self.chained), lambda link, c: body(self.item(unit, link), c), carry
+        )

@@ -99,9 +99,17 @@ class Job:
             if target is not None:
                 index = self.header.row, self.rows, self.work.head_of(target, self.header.head)
                 is_wide = target.dtype == jnp.float32
-                store(total[...] if is_wide else total[...] * factor, target, index, 0, is_wide and self.work.grid.transposed)
+                store(
+                    total[...] if is_wide else total[...] * factor,
+                    target,
+                    index,
+                    0,
+                    is_wide and self.work.grid.transposed,
+                )
 
-    def store_query_gradient(self, d_query: Array, target: Ref, first_query: Array, column: Index, store: Store) -> None:
+    def store_query_gradient(
+        self, d_query: Array, target: Ref, first_query: Array, column: Index, store: Store
+    ) -> None:
         index = self.header.row, span(first_query, len(d_query)), self.header.head
         is_wide = target.dtype == jnp.float32
         store(d_query if is_wide else d_query * self.scale, target, index, column, is_wide)
@@ -153,7 +161,9 @@ class Step:
         work, frame = self.job.work, self._frame()
         tile, relative = self._read(work.feed.tree[:2])
         if relative is not None:
-            relative = relative.strip if self.partial else jnp.where(self._lies_before(frame), relative.before, relative.after)
+            relative = (
+                relative.strip if self.partial else jnp.where(self._lies_before(frame), relative.before, relative.after)
+            )
         x = scores.score(products, tile, relative, frame, self.job.units, work.problem.settings, masked=self.partial)
         return Scored(x, tile, frame)
 
@@ -175,7 +185,9 @@ class Step:
         settings, delta = self.job.work.problem.settings, self._read(self.job.work.feed.tree.upstream.delta)
         if not jax.tree.leaves(self.job.work.outputs[3:]):
             # The cap's factor joins the weights early, which frees the registers of the tanh.
-            return scores.score_gradient(scores.through_cap(weights, scored.scores), d_weights, delta, scored.tile, settings), sums
+            return scores.score_gradient(
+                scores.through_cap(weights, scored.scores), d_weights, delta, scored.tile, settings
+            ), sums
         d_scores = scores.score_gradient(weights, d_weights, delta, scored.tile, settings)
         self._add_to_biases(d_scores, scored.frame, outputs, store)
         return scores.through_cap(d_scores, scored.scores), self._add_to_sums(d_scores, scored.frame, sums)

@@ -160,7 +160,9 @@ def first_that_fits(works: Iterable[Work], build: Callable[[Work], Kernel | None
 
 def required[T](found: T | None) -> T:
     if found is None:
-        raise ValueError("The tiles that `tuning` asks for are not possible for this call, or do not fit in shared memory.")
+        raise ValueError(
+            "The tiles that `tuning` asks for are not possible for this call, or do not fit in shared memory."
+        )
     return found
 
 
