@@ -47,7 +47,8 @@ def devices(card: str, count: int = 1) -> list[Any]:
     }
     capability = f"major: {major} minor: {minor}" + " feature_extension: ACCELERATED_FEATURES" * (major >= 9)
     info = " ".join(f"{name}: {value}" for name, value in limits.items()) + f" cuda_compute_capability {{{capability}}}"
-    config = f'platform_name: "CUDA" device_description_str: "NVIDIA {card}" dnn_version_info {{major: 9}} gpu_device_info {{{info}}}'
+    config = f'platform_name: "CUDA" device_description_str: "NVIDIA {card}" gpu_device_info {{{info}}}'
+    config += " dnn_version_info {major: 9}"
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology=f"1x1x{count}").devices
 
 

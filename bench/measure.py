@@ -67,12 +67,11 @@ def checker(w: Workload, x: Inputs) -> Callable[[Entry, dict[str, Array]], float
         return jnp.stack([jnp.stack([norm(n, got[n] - want[n]), norm(n, got[n]), norm(n, want[n])]) for n in want])
 
     shapes = jax.eval_shape(w.step(dot_product_attention), x)[0]
-    compare, expected = jax.jit(errors).lower(shapes, shapes).compile(), []
+    compare = jax.jit(errors).lower(shapes, shapes).compile()
+    expected = functools.cache(lambda: oracle.arrays(oracle.run()))
 
     def check(entry: Entry, results: dict[str, Array]) -> float:
-        if not expected:
-            expected.append(oracle.arrays(oracle.run()))
-        difference, got, want = jax.device_get(compare(results, expected[0])).T
+        difference, got, want = jax.device_get(compare(results, expected())).T
         # A peer draws another dropout mask, so only the sizes of its results can agree.
         return float(((abs(got - want) if w.dropout and entry.name != "pallas_attn" else difference) / want).max())
 
@@ -101,13 +100,3 @@ def describe_device() -> dict[str, Any]:
     copy(x).block_until_ready()
     bandwidth = 2 * x.nbytes / seconds_per_call(Prepared(lambda: copy(x))) / 1e9
     return {"device": device.device_kind, "platform": device.platform, "copy_gb_per_second": round(bandwidth)}
-
-
-def kernel_times(prepared: Prepared) -> list[tuple[str, float]]:
-    """Microseconds in each kernel of one call, from CUPTI."""
-    from jax.experimental.mosaic.gpu import profiler
-
-    ext = profiler.mosaic_gpu_lib._mosaic_gpu_ext
-    ext._cupti_init()
-    prepared.wait(prepared.run())
-    return [(name[:28], round(ms * 1e3, 1)) for name, ms in ext._cupti_get_timings(True)]

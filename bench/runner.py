@@ -34,7 +34,8 @@ def _serve(task: Task, pipe: Connection) -> None:
     """Sends one message for each entry compiled, waits for the device, then sends one for each entry timed."""
     w = task.workload
     x = jax.block_until_ready(w.inputs())
-    check, ready = measure.checker(w, x), []
+    check = measure.checker(w, x)
+    ready: list[measure.Prepared | None] = []
     for entry in task.entries:
         start = time.perf_counter()
         try:
@@ -57,16 +58,13 @@ def _time(w: Workload, entry: Entry, prepared: measure.Prepared, check: Any) -> 
     if not error < measure.TOLERANCE:
         return {"failed": f"wrong result: relative error {error:.1e}"}
     seconds, (work, unit) = measure.seconds_per_call(prepared), w.useful_work()
-    result = {
+    return {
         "ms": round(seconds * 1e3, 4),
         "rate": round(work / seconds, 3),
         "unit": unit,
         "bytes": prepared.memory,
         "error": round(error, 5),
     }
-    if os.environ.get("BENCH_KERNELS") and entry == Entry("pallas_attn"):
-        result["kernels"] = measure.kernel_times(prepared)
-    return result
 
 
 class _Child:

@@ -1,6 +1,7 @@
 """Tries other tile sizes, stages and ways of sharing out the work."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from bench.measure import Entry
 from bench.report import OURS, Result, markdown
@@ -9,7 +10,7 @@ from bench.workloads import Workload
 from pallas_attn import Tiles, Tuning
 
 
-def _alternatives(w: Workload) -> Iterator[tuple[str, dict[str, int]]]:
+def _alternatives(w: Workload) -> Iterator[tuple[str, dict[str, Any]]]:
     if w.new_tokens:
         yield from (("forward", x) for x in ({"splits": 1}, {"splits": 8}, {"stages": 3}, {"columns": 64}))
         return

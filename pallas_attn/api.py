@@ -150,7 +150,7 @@ def choose_implementation(*args: Any, **options: Any) -> dispatch.Choice:
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct | Array)}
 
     def build(traced: dict[int, Array]) -> Problem:
-        args, options = tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, options = jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
         return problem_of(*args, **options)
 
     return dispatch.choose(jax.eval_shape(build, arrays), Target.of())

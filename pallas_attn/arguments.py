@@ -173,7 +173,7 @@ def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
     if not isinstance(is_causal, bool | np.bool_):
         raise TypeError(f"is_causal must be a Python bool (static under jit), got {is_causal!r}.")
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(s is None or (isinstance(s, numbers.Integral) and s >= 0) for s in sides):
+    if len(sides) != 2 or not all(s is None or (isinstance(s, numbers.Integral) and int(s) >= 0) for s in sides):
         raise ValueError(
             "local_window_size must be a Python integer that is not negative, or a pair (left, right) of them "
             f"with None for an open side, got {size!r}."

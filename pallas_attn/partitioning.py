@@ -66,10 +66,10 @@ def on_explicit_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> Any:
 def on_auto_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> list[Array]:
     """The same where shardings are known only once XLA has propagated them. Returns the leaves of the results."""
     leaves, tree = jax.tree.flatten(arguments)
-    shapes = tree.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+    shapes = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
 
     def flat(function: Run) -> Run:
-        return lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves)))
+        return lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
 
     def partition(mesh: Any, given: Any, _: Any) -> Any:
         layout = Layout.of(shapes[0], given[0].sharding.spec, given[1].sharding.spec, mesh.shape)

@@ -39,7 +39,9 @@ class Call:
             return like(wanted.shape_for(problem, operand), problem.accumulator) if is_wanted else None
 
         return Gradients(
-            *(like(x.shape, x.dtype) for x in (problem.query, problem.key, problem.value)),  # type: ignore[arg-type]
+            query=like(problem.query.shape, problem.query.dtype),
+            key=like(problem.key.shape, problem.key.dtype),
+            value=like(problem.value.shape, problem.value.dtype),
             biases=tuple(gradient(problem.operands.biases[i]) for i in wanted.biases),
             slopes=gradient(problem.operands.slopes, wanted.slopes),
             table=gradient(problem.table, wanted.table),
@@ -79,7 +81,7 @@ def _on_mesh(wanted: Wanted | None, *arguments: Any) -> Any:
 def _bind(primitive: Primitive, wanted: Wanted | None, *arguments: Any) -> Any:
     leaves, tree = jax.tree.flatten(arguments)
     call = Call(tree, wanted)
-    return jax.tree.structure(call.results(leaves)).unflatten(primitive.bind(*leaves, call=call))
+    return jax.tree.unflatten(jax.tree.structure(call.results(leaves)), primitive.bind(*leaves, call=call))
 
 
 def _result_types(*types: Any, call: Call) -> list[Any]:

@@ -58,7 +58,7 @@ class Problem:
     query: Array  # [*B, T, H, D]
     key: Array  # [*B, S, K, D]
     value: Array  # [*B, S, K, Dv]
-    table: Array | None  # [*b, H, 1, 2R + 1]
+    table: Any  # [*b, H, 1, 2R + 1], or None.
     operands: Operands
     settings: Settings = dataclasses.field(metadata={"static": True})
 
@@ -125,7 +125,7 @@ class Wanted:
     scale: bool = False
     mapped_axes: int = 0  # Leading batch axes that came from `vmap`. No gradient is summed over them.
 
-    def shape_for(self, problem: Problem, operand: Array) -> Shape:
+    def shape_for(self, problem: Problem, operand: Any) -> Shape:
         return (*problem.batch[: self.mapped_axes], *operand.shape[self.mapped_axes :])
 
 
@@ -175,9 +175,10 @@ def crop(x: Array, shape: Sequence[int]) -> Array:
 def query_gradients(problem: Problem, wanted: Wanted, unscaled: Array) -> tuple[Array, Array | None]:
     """The gradients of the query and of the scale, from dS·K."""
     scale, d_scale = problem.operands.scale, None
+    factor: Any = problem.settings.scale if scale is None else scale
     if wanted.scale:
         d_scale = sum_to((unscaled * problem.query).sum((-3, -2, -1), keepdims=True), wanted.shape_for(problem, scale))
-    return (unscaled * (problem.settings.scale if scale is None else scale)).astype(problem.query.dtype), d_scale
+    return (unscaled * factor).astype(problem.query.dtype), d_scale
 
 
 def is_empty(problem: Problem) -> bool:

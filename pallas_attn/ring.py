@@ -107,8 +107,8 @@ def forward(run: Callable[[Problem], Result], layout: Layout, problem: Problem) 
     if layout.is_ring:
         result = share.around(lambda _, block, result: softmax.merge(result, run(block), units), result)
     else:  # Every device has the same queries, as when decoding from a split cache, so no key needs to move.
-        parts = lax.all_gather(run(share.block(0, share.cargo())), layout.keys)
-        result = softmax.merge(result, softmax.merge_stacked(*parts, units), units)
+        outs, parts = lax.all_gather(run(share.block(0, share.cargo())), layout.keys)
+        result = softmax.merge(result, softmax.merge_stacked(outs, parts, units), units)
     return result[0].astype(problem.query.dtype), result[1]
 
 

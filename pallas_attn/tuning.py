@@ -17,7 +17,11 @@ class Tiles:
     stages: int | None = None  # Column tiles in flight.
     splits: int | None = None  # Blocks that share a row tile: by keys going forward, by query heads going backward.
     fused: bool | None = None  # Backward: one kernel that adds into dQ, or a kernel of its own for dQ.
-    x: tuple = ()  # EXPERIMENT
+
+    def __post_init__(self) -> None:
+        for name in ("rows", "columns", "stages", "splits"):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
+                raise ValueError(f"{name} must be a positive integer or None, got {value!r}.")
 
     def override(self, choices: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
         return list(dict.fromkeys((self.rows or rows, self.columns or columns) for rows, columns in choices))

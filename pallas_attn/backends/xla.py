@@ -229,7 +229,9 @@ def backward(problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted,
         return jnp.zeros(wanted.shape_for(problem, operand), dtype)
 
     g = Gradients(
-        *(jnp.zeros(x.shape, dtype) for x in (tiled.query, tiled.key, tiled.value)),  # type: ignore[arg-type]
+        query=jnp.zeros(tiled.query.shape, dtype),
+        key=jnp.zeros(tiled.key.shape, dtype),
+        value=jnp.zeros(tiled.value.shape, dtype),
         biases=tuple(zeros(tiled.operands.biases[i]) for i in wanted.biases),
         slopes=zeros(operands.slopes) if wanted.slopes else None,
         table=zeros(tiled.relative) if wanted.table else None,

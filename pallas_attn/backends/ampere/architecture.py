@@ -43,6 +43,8 @@ def _kernel(
             lax.axis_index("block"), lambda item, _: compute(Block(inputs, shared, item), outputs[0]), None
         )
 
+    if work.grid.rows not in (64, 128) or work.grid.columns not in (32, 64, 128):
+        return None
     for stages in (min(tuning.stages or 2, 2), 1):
         shared = Shared.allocate(work, stages, exchanges, has_tma=target.capability >= (9,))
         if size_of(shared) <= target.shared_memory:

@@ -1,5 +1,6 @@
 """Hopper's tile sizes and buffering: choices that affect speed and nothing else."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -29,16 +30,11 @@ def _is_plain(problem: Problem) -> bool:
 
 
 def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
+    o, size = problem.operands, max(problem.key.shape[-1], problem.value.shape[-1])
     choices = [(64, 128), (64, 64)] if problem.queries <= ROWS else [(128, 128), (128, 64), (64, 64)]
-    o = problem.operands
     # Small heads leave the softmax as the limit, and a third warpgroup hides more of its latency.
-    is_long = problem.queries >= 2048 and problem.settings.left is None and o.query_segments is None
-    if (
-        is_long
-        and max(problem.key.shape[-1], problem.value.shape[-1]) <= 64
-        and _is_plain(problem)
-        and o.key_lengths is None
-    ):
+    has_long_rows = problem.settings.left is None and o.query_segments is None and o.key_lengths is None
+    if size <= 64 and problem.queries >= 2048 and has_long_rows and _is_plain(problem):
         choices.insert(0, (192, 128))
     return [(rows, columns) for rows, columns in choices if columns == 64 or problem.value.shape[-1] <= 128]
 
@@ -49,36 +45,38 @@ def backward_tiles(problem: Problem, wanted: Wanted, tensors: tuple[str, ...]) -
     return [(128, 128)] * wide + [(128, 64), (64, 64)]
 
 
-def _buffering(tuning: Tiles, stages: int, size: int, dtype: Any) -> Iterator[tuple[Depths, int]]:
-    """Ring depths and the width of the outbox, from the fastest to the smallest."""
-    stages, narrow = tuning.stages or stages, min(size, 128 // jnp.dtype(dtype).itemsize)
-    if "res1" not in tuning.x:
-        yield Depths(2, stages, stages, stages), size
-        yield Depths(2, stages, stages, 2), narrow
-    yield Depths(1, stages, stages, 2), size
-    yield Depths(1, stages, stages, 2), narrow
-    yield Depths(1, 2, 2, 2), narrow
-    yield Depths(1, 2, 2, 1), narrow
-    yield Depths(1, 2, 1, 1), narrow
+def _buffering(tuning: Tiles, size: int, dtype: Any) -> list[tuple[Depths, int]]:
+    """Ring depths and the width of the outbox, from the fastest to the smallest.
+
+    The forward kernel waits for the next keys before it frees its values, so fewer than two stages would deadlock.
+    """
+    stages, narrow = max(tuning.stages or 2, 2), min(size, 128 // jnp.dtype(dtype).itemsize)
+    return [
+        (Depths(2, stages, stages, stages), size),
+        (Depths(2, stages, stages, 2), narrow),
+        (Depths(1, stages, stages, 2), size),
+        (Depths(1, stages, stages, 2), narrow),
+        (Depths(1, 2, 2, 2), narrow),
+        (Depths(1, 2, 2, 1), narrow),
+    ]
 
 
-def _first_that_fits(kernels: Iterator[Kernel], target: Target) -> Kernel | None:
+def _first_that_fits(work: Work, kernels: Iterator[Kernel], target: Target) -> Kernel | None:
+    if work.grid.rows not in (64, 128, 192) or work.grid.columns not in (64, 128, 192, 256):
+        return None
     return next((kernel for kernel in kernels if size_of(kernel.scratch) <= target.shared_memory), None)
 
 
 def forward_kernel(work: Work, target: Target) -> Kernel | None:
-    out, tuning, warpgroups = work.outputs[0], work.problem.settings.tuning.forward, work.grid.rows // ROWS
-    turns = plgpu.Barrier(num_barriers=warpgroups) if (warpgroups > 2) != ("turns" in tuning.x) else None
+    out, key, warpgroups = work.outputs[0], work.problem.key, work.grid.rows // ROWS
+    turns = plgpu.Barrier(num_barriers=warpgroups) if warpgroups > 2 else None  # Two run faster left to themselves.
 
     def build(depths: Depths, width: int) -> Kernel:
         scratch = forward.Scratch(memory.outbox(warpgroups, width, out.shape[-1], out.dtype), turns)
-        return kernel_for(
-            Pipeline(work, depths, swizzle_for(work.problem.key.shape[-1], work.problem.key.dtype)),
-            forward.compute,
-            scratch,
-        )
+        return kernel_for(Pipeline(work, depths, swizzle_for(key.shape[-1], key.dtype)), forward.compute, scratch)
 
-    return _first_that_fits((build(*x) for x in _buffering(tuning, 2, out.shape[-1], out.dtype)), target)
+    choices = _buffering(work.problem.settings.tuning.forward, out.shape[-1], out.dtype)
+    return _first_that_fits(work, itertools.starmap(build, choices), target)
 
 
 def backward_kernel(work: Work, target: Target) -> Kernel | None:
@@ -96,11 +94,9 @@ def backward_kernel(work: Work, target: Target) -> Kernel | None:
 
     def outbox(dtype: Any, width: int) -> Any:
         sizes = [n for n, its_dtype in leaving if its_dtype == dtype]
-        return (
-            memory.outbox(grid.rows // ROWS, min(width, max(sizes)), math.gcd(*sizes), dtype)
-            if sizes and width
-            else None
-        )
+        if not (sizes and width):
+            return None
+        return memory.outbox(grid.rows // ROWS, min(width, max(sizes)), math.gcd(*sizes), dtype)
 
     def build(depths: Depths, width: int) -> Kernel:
         exchange = in_shared_memory((depths.resident, grid.rows, grid.columns), dtype, swizzle)
@@ -108,7 +104,8 @@ def backward_kernel(work: Work, target: Target) -> Kernel | None:
         scratch = backward.Scratch(outbox(dtype, width), outbox(jnp.float32, min(max(width, 32), 64)), ring)
         return kernel_for(Pipeline(work, depths, swizzle), backward.compute, scratch)
 
-    choices = list(_buffering(work.problem.settings.tuning.backward, 2, max(n for n, _ in leaving), dtype))
+    choices = _buffering(work.problem.settings.tuning.backward, max(n for n, _ in leaving), dtype)
+    choices.append((Depths(1, 2, 1, 1), choices[-1][1]))
     if not outputs.columns and {n for n, its_dtype in leaving if its_dtype == dtype} == {size}:
-        choices.append((choices[-1][0], 0))  # No outbox: results leave through the resident tensor's buffer.
-    return _first_that_fits((build(*x) for x in choices), target)
+        choices.append((Depths(1, 2, 1, 1), 0))  # No outbox: results leave through the resident tensor's buffer.
+    return _first_that_fits(work, itertools.starmap(build, choices), target)

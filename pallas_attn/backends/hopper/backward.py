@@ -14,6 +14,7 @@ from pallas_attn.backends.hopper.worker import Worker
 from pallas_attn.backends.kernels.step import BackwardOutputs, Job, Step, Sums
 from pallas_attn.backends.kernels.tiles import ROWS, Ref, span
 from pallas_attn.backends.kernels.work import Header
+from pallas_attn.problem import Index
 
 
 class Scratch(NamedTuple):
@@ -40,8 +41,8 @@ class _RowTile:
     outputs: BackwardOutputs
     scratch: Scratch
     item: Array
-    d_rows: Ref | None
-    d_values: Ref | None
+    d_rows: Ref  # Accumulators, or `None` where the pass has no such output.
+    d_values: Ref
 
     def run(self, steps: Array) -> Array:
         worker, work = self.worker, self.worker.pipeline.work
@@ -49,8 +50,12 @@ class _RowTile:
         def run_job(n: Array, carry: tuple[Array, Header, Array]) -> tuple[Array, Header, Array]:
             pl.when(n > 0)(lambda: worker.shared.jobs.wait(self.item * work.heads_per_item + n))
             job, steps = worker.take(self.item * work.heads_per_item + n), carry[0]
-            sums = work.each_step(job.header, 0, lambda i, *rest: self._step(job, steps + i, *rest), job.start_sums())
-            job.store_sums(self.outputs.sums, sums)
+
+            def step(i: Array, sums: Sums, partial: bool) -> Sums:
+                anchored = dataclasses.replace(self, worker=worker.anchored(steps + i))
+                return anchored._step(job, steps + i, sums, partial)
+
+            job.store_sums(self.outputs.sums, work.each_step(job.header, 0, step, job.start_sums()))
             return steps + job.header.count, job.header, job.scale
 
         start = steps, Header(*[jnp.int32(0)] * 5), jnp.float32(0)
@@ -68,92 +73,70 @@ class _RowTile:
         if add and self.worker.pipeline.work.problem.settings.reproducible:
             plgpu.wait_smem_to_gmem(0)  # Earlier sums into the same place finish first.
         outbox = self.scratch.wide_outbox if target.dtype == jnp.float32 else self.scratch.outbox
-        panels = (
-            [self.worker.residents(self.item)[0]] if outbox is None else memory.panels_of(outbox, self.worker.index)
-        )
+        if outbox is None:
+            panels = [self.worker.residents(self.item)[0]]
+        else:
+            panels = memory.panels_of(outbox, self.worker.index)
         memory.send(panels, tile, target, index, column, add)
 
     def _step(self, job: Job, n: Array, sums: Sums, partial: bool) -> Sums:
-        return dataclasses.replace(self, worker=self.worker.anchored(n))._anchored_step(job, n, sums, partial)
-
-    def _anchored_step(self, job: Job, n: Array, sums: Sums, partial: bool) -> Sums:
         worker, shared = self.worker, self.worker.shared
-        first, second, residents = (
-            shared.first.at(n)["tensor"],
-            shared.second.at(n)["tensor"],
-            worker.residents(self.item),
-        )
+        first, second = shared.first.at(n)["tensor"], shared.second.at(n)["tensor"]
         shared.first.wait(n)
         shared.second.wait(n)
-        step = worker.step(job, n, partial)
-        X = job.work.problem.settings.tuning.backward.x
-        early = "nopin" not in X and self.d_values is not None
+        step, residents = worker.step(job, n, partial), worker.residents(self.item)
 
-        def differentiate(products: Ref, d_weights: Ref | None) -> tuple[Array, Array | None, Sums]:
+        def differentiate(products: Ref, d_weights: Ref) -> tuple[Array | None, Sums]:
+            """The exponentials run under the matmul for dP, and dS under the one for dV."""
             plgpu.wgmma(products, residents[0], first.transpose((1, 0)))
             if d_weights is not None:
                 plgpu.wgmma(d_weights, residents[1], second.transpose((1, 0)))
             scored = worker.score(step, n, plgpu.wgmma_accumulator_load(products, wait_n=int(d_weights is not None)))
             weights = step.weights(scored)
-            kept = step.drop(weights, scored).astype(first.dtype)
-            if early:
-                plgpu.wgmma(self.d_values, kept, second)
+            if self.d_values is not None:
+                plgpu.wgmma(self.d_values, step.drop(weights, scored).astype(second.dtype), second)
             if d_weights is None:
-                return kept, None, sums
-            d_weights = plgpu.wgmma_accumulator_load(d_weights, wait_n=int(early))
+                return None, sums
+            d_weights = plgpu.wgmma_accumulator_load(d_weights, wait_n=int(self.d_values is not None))
             if self.d_values is None:
                 shared.second.release(n)
             d_products, new_sums = step.differentiate(scored, weights, d_weights, sums, self.outputs, self._store)
-            return kept, d_products.astype(first.dtype), new_sums
+            return d_products.astype(first.dtype), new_sums
 
         tile = plgpu.ACC((ROWS, first.shape[0]))
-        weights, d_products, sums = pl.run_scoped(differentiate, tile, None if self.d_rows is None else tile)
-        if self.d_values is not None and not early:
-            plgpu.wgmma(self.d_values, weights, second)
+        d_products, sums = pl.run_scoped(differentiate, tile, None if self.d_rows is None else tile)
         if self.scratch.exchange is not None:
             self._keys_and_queries(step, n, d_products, self.scratch.exchange)
-        else:
-            if self.d_rows is not None:
-                plgpu.wgmma(self.d_rows, d_products, first)
-            plgpu.wgmma_wait(0)
-            shared.first.release(n)
-            if self.d_values is not None:
-                shared.second.release(n)
+        elif self.d_rows is not None:
+            plgpu.wgmma(self.d_rows, d_products, first)
+        plgpu.wgmma_wait(0)
+        shared.first.release(n)
+        if self.d_values is not None and self.scratch.exchange is None:
+            shared.second.release(n)
         return sums
 
     def _keys_and_queries(self, step: Step, n: Array, d_products: Array, exchange: Ring) -> None:
-        """dK from registers, and this warpgroup's half of dQ from the dSᵀ of both."""
-        worker, shared, first_query = self.worker, self.worker.shared, step.column
-        late = "late" in step.job.work.problem.settings.tuning.backward.x
+        """This warpgroup's half of dQ, from the dSᵀ of both. It is stored under the matmul for dK."""
+        index, shared, first_query = self.worker.index, self.worker.shared, step.column
         d_scores, filled = exchange.acquire(n)
-        d_scores[span(worker.index * ROWS, ROWS)] = d_products
+        d_scores[span(index * ROWS, ROWS)] = d_products
         plgpu.commit_smem()
         plgpu.barrier_arrive(filled)
-        query, key, start = shared.first.at(n)["tensor"], shared.resident.at(self.item)["tensors"][0], 0
+        query, key = shared.first.at(n)["tensor"], shared.resident.at(self.item)["tensors"][0]
+        start: Index = 0
         if query.shape[0] == ROWS:
-            start = worker.index * (key.shape[1] // 2)
+            start = index * (key.shape[1] // 2)
             key = key.at[:, span(start, key.shape[1] // 2)]
         else:
-            d_scores, first_query = d_scores.at[:, span(worker.index * ROWS, ROWS)], first_query + worker.index * ROWS
+            d_scores, first_query = d_scores.at[:, span(index * ROWS, ROWS)], first_query + index * ROWS
 
         def multiply(d_query: Ref) -> Array:
             plgpu.wgmma(d_query, d_scores.transpose((1, 0)), key)
-            if late:
-                plgpu.wgmma_wait(1)
-                shared.first.release(n)
-                shared.second.release(n)
-                return plgpu.wgmma_accumulator_load(d_query, wait_n=0)
             plgpu.wgmma(self.d_rows, d_products, query)
             return plgpu.wgmma_accumulator_load(d_query, wait_n=1)
 
-        if late:
-            plgpu.wgmma(self.d_rows, d_products, query)
         exchange.wait(n)
         d_query = pl.run_scoped(multiply, plgpu.ACC((ROWS, key.shape[1])))
         exchange.release(n)
-        if not late:
-            shared.second.release(n)
+        shared.second.release(n)
         step.job.store_query_gradient(d_query, self.outputs.columns, first_query, start, self._store)
-        if not late:
-            plgpu.wgmma_wait(0)
-            shared.first.release(n)

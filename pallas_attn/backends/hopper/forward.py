@@ -12,14 +12,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.backends.hopper import memory
 from pallas_attn.backends.hopper.worker import Worker
 from pallas_attn.backends.kernels.step import Job
-from pallas_attn.backends.kernels.tiles import MATRIX, ROWS, Ref, scale_rows
+from pallas_attn.backends.kernels.tiles import ROWS, Ref, scale_rows
 from pallas_attn.problem import Normaliser
 from pallas_attn.softmax import Running
 
 
 class Scratch(NamedTuple):
     outbox: Ref
-    turns: Ref | None  # One barrier for each warpgroup.
+    turns: Ref  # If the warpgroups take turns to issue their matmuls: a barrier for each.
 
 
 class State(NamedTuple):
@@ -52,7 +52,6 @@ class _RowTile:
     item: Array
     first_step: Array
     turns: Ref | None
-    query: Any = None
 
     def skip(self) -> tuple[Array, Running]:
         self.worker.shared.resident.release(self.item)
@@ -61,8 +60,6 @@ class _RowTile:
     def attend(self) -> tuple[Array, Running]:
         work, shared, header = self.job.work, self.worker.shared, self.job.header
         total, running = self.job.start_softmax()
-        if "qreg" in work.problem.settings.tuning.forward.x:
-            self = dataclasses.replace(self, query=plgpu.load(self.worker.residents(self.item)[0], layout=MATRIX))
         shared.first.wait(self.first_step)
         self._take_turn()
         products = pl.run_scoped(self._first_products, plgpu.ACC((ROWS, work.grid.columns)))
@@ -79,7 +76,7 @@ class _RowTile:
             return total[...]
 
         shared.second.wait(last)
-        total = pl.run_scoped(add_last, plgpu.ACC(total.shape))
+        total = pl.run_scoped(add_last, plgpu.ACC((ROWS, total.shape[1])))
         shared.second.release(last)
         return total, state.running
 
@@ -99,14 +96,13 @@ class _RowTile:
             self._wait_for_keys(i + 1)
             return *results, total[...]
 
-        running, weights, decay, total = pl.run_scoped(
-            overlapped, plgpu.ACC(state.weights.shape), plgpu.ACC(state.total.shape)
-        )
+        accumulators = (plgpu.ACC((ROWS, x.shape[1])) for x in (state.weights, state.total))
+        running, weights, decay, total = pl.run_scoped(overlapped, *accumulators)
         values.release(n - 1)
         return State(scale_rows(total, decay), weights.astype(state.weights.dtype), running)
 
     def _issue(self, n: Array, products: Ref) -> None:
-        (query,) = self.worker.anchored(n).residents(self.item) if self.query is None else (self.query,)
+        (query,) = self.worker.anchored(n).residents(self.item)
         plgpu.wgmma(products, query, self.worker.shared.first.at(n)["tensor"].transpose((1, 0)))
 
     def _first_products(self, products: Ref) -> Array:

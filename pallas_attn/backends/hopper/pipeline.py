@@ -29,7 +29,7 @@ class Shared(NamedTuple):
     first: Ring  # The first streamed tensor, with the vectors of its step.
     second: Ring
     biases: Ring | None
-    landed: Ref | None  # For copies that the loader cleans before it passes them on.
+    landed: Ref  # For copies that the loader cleans before it passes them on.
 
 
 @dataclasses.dataclass(frozen=True)

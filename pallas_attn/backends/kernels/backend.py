@@ -31,9 +31,10 @@ class KernelBackend:
 
     def backward(self, problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted, target: Target) -> Gradients:
         gradients = backward.run(self.architecture, _widened(problem), upstream, _widen(d_out), wanted, target)
-        names = "query", "key", "value"
         return gradients._replace(
-            **{name: crop(getattr(gradients, name), getattr(problem, name).shape) for name in names}
+            query=crop(gradients.query, problem.query.shape),
+            key=crop(gradients.key, problem.key.shape),
+            value=crop(gradients.value, problem.value.shape),
         )
 
 

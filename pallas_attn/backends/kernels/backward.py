@@ -99,7 +99,7 @@ class _Pass:
         for rows, columns in problem.settings.tuning.backward.override(choices):
             grid = plan.Grid(problem.queries, problem.keys, rows, columns, transposed)
             strip = Strip.of(problem, rows, columns, math.gcd(ROWS, columns), transposed)
-            relative = strip and strip.build(problem.table, problem.operands.offset)
+            relative = strip.build(problem.table, problem.operands.offset) if strip else None
             inputs = Inputs(dataclasses.replace(problem.operands, sinks=None), relative, upstream)
             feed, heads = Feed(inputs, grid, self.architecture.CLIPS), self._heads_per_item(grid)
             outputs = self._outputs(feed, strip, heads)

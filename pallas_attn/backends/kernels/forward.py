@@ -78,7 +78,7 @@ def _candidates(architecture: Architecture, given: Problem, target: Target) -> I
         strip = Strip.of(
             given, given.queries if is_folded else rows, columns, math.gcd(ROWS, columns), transposed=False
         )
-        relative = strip and folding.operands(strip.build(given.table, given.operands.offset))
+        relative = folding.operands(strip.build(given.table, given.operands.offset)) if strip else None
         # With split keys the sinks join once, when the parts are merged.
         operands = dataclasses.replace(problem.operands, sinks=None) if splits > 1 else problem.operands
         feed = Feed(Inputs(operands, relative), grid, architecture.CLIPS)

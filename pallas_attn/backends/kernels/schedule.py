@@ -30,7 +30,6 @@ class Schedule:
     rows_first: bool  # Neighbouring streams differ in their row, not their head.
     abreast: int  # So many neighbours share data, and advance through their tiles together.
     chained: int = 1  # So many neighbours go through one block in turn, which fixes the order of their sums.
-    tail: int = 2
 
     @staticmethod
     def of(
@@ -38,14 +37,13 @@ class Schedule:
     ) -> "Schedule":
         """`added` has the axes `[*b, h]` of each gradient that is added up in place."""
         rows, heads = math.prod(problem.batch), problem.heads // heads_per_item
-        tail = next((x for x in problem.settings.tuning.backward.x if isinstance(x, int)), 2)
         if problem.settings.reproducible and added:
             by_rows = any(math.prod(outer[:-1]) < rows for outer in added)
             by_heads = any(outer[-1] == 1 for outer in added)
             return Schedule(rows, heads, tiles, cores, by_rows, 1, rows**by_rows * heads**by_heads)
         if any(math.prod(source.outer[:-1]) < rows and source.outer[-1] > 1 for source in feed.of(Kind.TILE)):
-            return Schedule(rows, heads, tiles, cores, rows_first=True, abreast=min(rows, 16), tail=tail)
-        return Schedule(rows, heads, tiles, cores, rows_first=False, abreast=problem.group // heads_per_item, tail=tail)
+            return Schedule(rows, heads, tiles, cores, rows_first=True, abreast=min(rows, 16))
+        return Schedule(rows, heads, tiles, cores, rows_first=False, abreast=problem.group // heads_per_item)
 
     @property
     def units(self) -> int:
@@ -55,7 +53,7 @@ class Schedule:
     def item(self, unit: Array, link: Index) -> Item:
         streams = self.units // self.tiles
         # The last streams also go abreast, so that no long item starts just before the end.
-        last = min(streams, -(-self.tail * self.cores // self.tiles))
+        last = min(streams, -(-2 * self.cores // self.tiles))
         first_of_last = (streams - last) // self.abreast * self.abreast
         first = jnp.minimum(divide(unit, self.abreast * self.tiles)[0] * self.abreast, first_of_last)
         width = jnp.where(first == first_of_last, jnp.int32(streams - first_of_last), jnp.int32(self.abreast))

@@ -26,8 +26,8 @@ def swizzle_for(width: int, dtype: Any) -> int:
 def in_shared_memory(shape: tuple[int, ...], dtype: Any, swizzle: int | None = None) -> Any:
     """Matrices in the layout that copies write and matmuls read."""
     swizzle = swizzle or swizzle_for(shape[-1], dtype)
-    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
 def size_of(scratch: Any) -> int:
@@ -36,7 +36,7 @@ def size_of(scratch: Any) -> int:
     return 512 + sum(round_up(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize, 1024) for x in buffers)
 
 
-def span(start: Index, size: int, multiple: int | None = None) -> Any:
+def span(start: Any, size: int, multiple: int | None = None) -> Any:
     return pl.ds(pl.multiple_of(start, multiple or size), size)
 
 

@@ -124,7 +124,7 @@ class Global:
         if work.strip and source.kind is Kind.STRIP:
             offset = work.feed.tree.operands.offset
             shift = 0 if offset is None else self.scalar(offset, header) * (-1 if work.grid.transposed else 1)
-            row, column = 0, work.strip.start(row, column, shift)
+            return array.at[index, *work.feed.window(source, 0, work.strip.start(row, column, shift))]
         return array.at[index, *work.feed.window(source, row, column)]
 
 
@@ -177,7 +177,7 @@ def launch(work: Work, kernel: Kernel, kinds: plan.Kinds) -> Any:
     fresh = {i: jax.ShapeDtypeStruct(x.shape, x.dtype) for i, x in enumerate(leaves) if not x.zeroed}
 
     def body(inputs: Any, fresh: dict[int, Ref], scratch: Any) -> None:
-        outputs = tree.unflatten((fresh | zeroed)[i] for i in range(len(leaves)))
+        outputs = jax.tree.unflatten(tree, [(fresh | zeroed)[i] for i in range(len(leaves))])
         kernel.body(Global(work, kinds.touched.shape[:-2], *inputs), outputs, scratch)
 
     (results,) = plgpu.kernel(
@@ -196,7 +196,8 @@ def launch(work: Work, kernel: Kernel, kinds: plan.Kinds) -> Any:
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )(_inputs(work, kinds))
-    return tree.unflatten(results[i] if i in fresh else jax.freeze(zeroed[i]) for i in range(len(leaves)))[0]
+    results |= {i: jax.freeze(ref) for i, ref in zeroed.items()}
+    return jax.tree.unflatten(tree, [results[i] for i in range(len(leaves))])[0]
 
 
 def _inputs(work: Work, kinds: plan.Kinds) -> tuple[Any, ...]:
