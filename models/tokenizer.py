@@ -1,5 +1,8 @@
 """A checkpoint's tokenizer, without the padding and truncation that its file may switch on."""
 
+# Keeps `import models` working beside tokenizers before 1.0, for training on bytes.
+from __future__ import annotations
+
 import warnings
 from collections.abc import Sequence
 from pathlib import Path

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -24,22 +25,22 @@ def _local(run: Run, layout: Layout, results: Any) -> Run:
     return functools.partial(ring.forward, run, layout)
 
 
-def _explicit_layout(problem: Problem) -> tuple[Any, Layout] | None:
-    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(problem)]
+def explicit_layout(problem: Problem) -> tuple[Any, Layout] | None:
+    shardings = [(x if isinstance(x, ShapedArray) else jax.typeof(x)).sharding for x in jax.tree.leaves(problem)]
     mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
     return None if mesh is None else (mesh, Layout.of(problem, shardings[0].spec, shardings[1].spec, mesh.shape))
 
 
 def aligned(problem: Problem) -> Problem:
     """Gives all of a problem's arrays the shardings that its passes use, so that they can be combined."""
-    if not (found := _explicit_layout(problem)):
+    if not (found := explicit_layout(problem)):
         return problem
     return jax.reshard(problem, jax.tree.map(functools.partial(NamedSharding, found[0]), found[1].specs(problem)))
 
 
 def left_to_xla(attend: Callable[[Problem], tuple[Array, Array]], problem: Problem) -> tuple[Array, Array]:
     """For plain JAX code that says nothing about the shardings of its intermediate results."""
-    if not (found := _explicit_layout(problem)):
+    if not (found := explicit_layout(problem)):
         return attend(problem)
     mesh, out = found[0], found[1].by_query(problem.query)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -48,8 +49,8 @@ def left_to_xla(attend: Callable[[Problem], tuple[Array, Array]], problem: Probl
 
 def on_explicit_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> Any:
     """`run(*arguments)` on each device's share. `results` has the shapes of what it returns."""
-    if not (found := _explicit_layout(arguments[0])):
-        return run(*arguments)
+    found = explicit_layout(arguments[0])
+    assert found
     mesh, layout = found
     in_specs = layout.specs(arguments)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -57,8 +58,7 @@ def on_explicit_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> Any:
             _local(run, layout, results),
             in_specs=in_specs,
             out_specs=layout.specs(results),
-            # No names means every axis that an enclosing `vmap` has not taken.
-            axis_names=frozenset(() if mesh.are_all_axes_explicit else mesh.explicit_axes),
+            axis_names=frozenset(mesh.explicit_axes),
             check_vma=False,
         )(*jax.reshard(arguments, in_specs))
 

@@ -15,6 +15,7 @@ from jax import Array
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
+from jax.sharding import NamedSharding
 
 from pallas_attn import dispatch, partitioning
 from pallas_attn.problem import Gradients, Normaliser, Problem, Upstream, Wanted
@@ -70,12 +71,9 @@ def varying_axes(x: Any) -> frozenset[str]:
 
 
 def _on_mesh(wanted: Wanted | None, *arguments: Any) -> Any:
-    def run(*arguments: Any) -> Any:
-        is_share = jax.sharding.get_abstract_mesh().are_all_axes_manual
-        return _bind(share_p if is_share else whole_p, wanted, *arguments)
-
-    leaves, tree = jax.tree.flatten(arguments)
-    return partitioning.on_explicit_axes(run, arguments, Call(tree, wanted).results(leaves))
+    if partitioning.explicit_layout(arguments[0]):
+        return _bind(explicit_p, wanted, *arguments)
+    return _bind(share_p if jax.sharding.get_abstract_mesh().are_all_axes_manual else whole_p, wanted, *arguments)
 
 
 def _bind(primitive: Primitive, wanted: Wanted | None, *arguments: Any) -> Any:
@@ -87,7 +85,12 @@ def _bind(primitive: Primitive, wanted: Wanted | None, *arguments: Any) -> Any:
 def _result_types(*types: Any, call: Call) -> list[Any]:
     varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
     like = types[0].update(weak_type=False, manual_axis_type=types[0].manual_axis_type.update(varying=varying))
-    return [like.update(shape=x.shape, dtype=x.dtype) for x in jax.tree.leaves(call.results(types))]
+    results = call.results(types)
+    shardings = [like.sharding] * len(jax.tree.leaves(results))
+    if found := partitioning.explicit_layout(call.arguments.unflatten(types)[0]):
+        shardings = [NamedSharding(found[0], spec) for spec in jax.tree.leaves(found[1].specs(results))]
+    each = zip(jax.tree.leaves(results), shardings, strict=True)
+    return [like.update(shape=x.shape, dtype=x.dtype, sharding=sharding) for x, sharding in each]
 
 
 def _batch(primitive: Primitive, leaves: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> Any:
@@ -100,8 +103,7 @@ def _batch(primitive: Primitive, leaves: Sequence[Array], axes: Sequence[int | N
 
     problem = dataclasses.replace(problem, query=full(problem.query), key=full(problem.key), value=full(problem.value))
     wanted = call.wanted and dataclasses.replace(call.wanted, mapped_axes=call.wanted.mapped_axes + 1)
-    # The new axis may itself be sharded.
-    run = _on_mesh if primitive is whole_p else functools.partial(_bind, share_p)
+    run = functools.partial(_bind, share_p) if primitive is share_p else _on_mesh  # The new axis may be sharded.
     results = jax.tree.leaves(run(wanted, problem, *jax.tree.map(full, rest)))
     return results, [0] * len(results)
 
@@ -118,6 +120,11 @@ def _lower_share(ctx: Any, *leaves: Any, call: Call) -> Any:
     # A back end has no collectives, so it need not track which of its arrays vary across a `shard_map`.
     plain = [t.update(manual_axis_type=t.manual_axis_type.update(varying=frozenset())) for t in ctx.avals_in]
     return mlir.lower_fun(functools.partial(call.run, platform))(ctx.replace(avals_in=plain), *leaves)
+
+
+def _explicit(*leaves: Array, call: Call) -> list[Array]:
+    run = functools.partial(_on_mesh, call.wanted)
+    return jax.tree.leaves(partitioning.on_explicit_axes(run, call.arguments.unflatten(leaves), call.results(leaves)))
 
 
 def _lower_whole(ctx: Any, *leaves: Any, call: Call) -> Any:
@@ -143,6 +150,9 @@ def _primitive(name: str) -> Primitive:
 share_p = _primitive("pallas_attn_share")  # On the arrays of one device.
 for _platform in (None, "cpu", "cuda"):  # Named platforms get a branch each when several are exported at once.
     mlir.register_lowering(share_p, _lower_share, platform=_platform)
+
+explicit_p = _primitive("pallas_attn_explicit")  # On arrays whose types say how they are split.
+mlir.register_lowering(explicit_p, mlir.lower_fun(_explicit))
 
 whole_p = _primitive("pallas_attn")  # On arrays that XLA may yet split.
 mlir.register_lowering(whole_p, _lower_whole)

@@ -7,6 +7,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # An interpreted launch blocks five of the CPU client's threads, and a small machine would get only four.
 os.environ.setdefault("PJRT_NPROC", "16")
 
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+)  # Quicker to compile.
+
 import jax
 import pytest
 

@@ -13,10 +13,10 @@ WORKLOADS = {w.name: w for w in GPU} | {
     "bias-256": Workload("", 2, 1000, 4, 256, 2, causal=True, documents=300, bias="learned"),
 }
 CASES = {
-    "H100": ["dense-64", "dense-256", "packed", "bias-pair", "relative", "decode-4"],
-    "A100": ["packed", "relative"],
-    "RTX 4090": ["bias-256", "decode-4"],
-    "B200": ["bias-pair"],
+    "H100": ["dense-64", "dense-256", "packed", "packed-bias", "relative", "decode-4"],
+    "A100": ["packed"],
+    "RTX 4090": ["bias-256"],
+    "B200": ["bert-dropout"],
 }
 
 

@@ -13,7 +13,7 @@ from tests.support.compare import qkv
 def test_a_slot_freed_too_early_is_a_race(monkeypatch, capsys):
     wait, release = Ring.wait, Ring.release
     is_values = lambda ring: set(ring.slots) == {"tensor"}
-    monkeypatch.setattr(Ring, "wait", lambda ring, n: (wait(ring, n), is_values(ring) and release(ring, n)))
+    monkeypatch.setattr(Ring, "wait", lambda ring, n: wait(ring, n) or (release(ring, n) if is_values(ring) else None))
     monkeypatch.setattr(Ring, "release", lambda ring, n: is_values(ring) or release(ring, n))
     with pytest.raises(Exception, match=r"RACE DETECTED|Race:"), interpreter.installed("hopper", capsys):
         dot_product_attention(*qkv(T=136, S=392), implementation="hopper").block_until_ready()

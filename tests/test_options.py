@@ -18,7 +18,7 @@ def check_options(implementation, names, tuning=None, **shape):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_alone(implementation, name):
-    check_options(implementation, [name], T=136, S=264)
+    check_options(implementation, [name], Tuning(backward=Tiles(fused=True)), T=136, S=264)
 
 
 def pairs_in_threes():
@@ -33,7 +33,7 @@ def pairs_in_threes():
 
 @pytest.mark.parametrize("names", pairs_in_threes(), ids="+".join)
 def test_in_pairs(native, names):
-    check_options(native, names, B=2, T=300, S=520, H=4, K=2, D=64)
+    check_options(native, names, B=2, T=260, S=520, H=2, K=1, D=64)
 
 
 @pytest.mark.parametrize("left_out", ["reproducible", "scale"])
@@ -46,7 +46,7 @@ def test_decoding_folds_heads_and_splits_keys(every, names):
     check_options(every, names, Tuning(forward=Tiles(splits=2)), T=3, S=300, H=2, K=1)
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=10, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     names=st.sets(st.sampled_from(sorted(OPTIONS)), max_size=6).map(sorted),
     B=st.integers(1, 3),

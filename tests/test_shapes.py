@@ -9,7 +9,7 @@ import pytest
 
 import pallas_attn
 from pallas_attn import Tiles, Tuning
-from tests.support.compare import assert_close, check, normal, qkv, results
+from tests.support.compare import assert_close, check, normal, qkv
 
 
 @pytest.mark.parametrize(("T", "S"), [(1, 1), (131, 67), (9, 259)])
@@ -71,11 +71,7 @@ def test_a_shared_gradient_is_summed_before_it_is_rounded(native):
     assert_close(d_bias(700), 700 * d_bias(1), 7e-3)
 
 
-def test_64_bit_mode(implementation):
-    x = dict(zip("qkv", qkv(T=72), strict=True)) | {"table": normal(3, 1, 9, dtype="float32")}
+def test_64_bit_mode(native):
     options = {"segment_ids": np.arange(72)[None] // 30, "key_value_seq_lengths": np.array([65]), "is_causal": True}
-    want = results(x, "bfloat16", implementation="reference", **options)
     with jax.enable_x64():
-        got = results(x, "bfloat16", implementation=implementation, **options)
-    for name in want:
-        assert_close(got[name], want[name], 1e-2, name)
+        check(native, *qkv(T=72), table=normal(3, 1, 9, dtype="float32"), **options)

@@ -27,6 +27,7 @@ def elsewhere(function, *args):
 
 
 def workload(card, w):
+    jax.config.update("jax_enable_x64", w.padded or bool(w.new_tokens))  # Some cases also try 64-bit mode.
     return compiler.compile_for(card, w.step(dot_product_attention), jax.eval_shape(w.inputs))
 
 

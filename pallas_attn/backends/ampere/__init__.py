@@ -3,4 +3,4 @@
 from pallas_attn.backends.ampere import architecture
 from pallas_attn.backends.kernels.backend import KernelBackend
 
-BACKEND = KernelBackend(architecture, lambda target: target.capability >= (8,), "an NVIDIA GPU from Ampere on")
+BACKEND = KernelBackend(architecture)

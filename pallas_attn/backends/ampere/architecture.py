@@ -16,6 +16,10 @@ from pallas_attn.tuning import Tiles
 CLIPS = False
 
 
+def unsupported(problem: Problem, target: Target) -> str | None:
+    return None if target.capability >= (8,) else f"the kernels need Ampere or later, and the device is {target.name}"
+
+
 def _is_plain(problem: Problem) -> bool:
     return not (problem.operands.biases or problem.table is not None or problem.settings.dropout_rate)
 

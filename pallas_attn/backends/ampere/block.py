@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -14,7 +15,7 @@ from pallas_attn.backends.ampere.matmul import Factor
 from pallas_attn.backends.kernels.feed import Kind
 from pallas_attn.backends.kernels.schedule import Item
 from pallas_attn.backends.kernels.step import Job, Step
-from pallas_attn.backends.kernels.tiles import Ref, in_shared_memory, span
+from pallas_attn.backends.kernels.tiles import Ref, in_shared_memory, span, swizzle_for, zero_from
 from pallas_attn.backends.kernels.work import Global, Header, Work
 from pallas_attn.problem import Index
 
@@ -98,6 +99,8 @@ class Block:
             held[source] = feed.read(source, self.inputs.window(source, header, 0), 0, work.grid.rows)
         job = Job(work, header, held, 0, work.grid.rows)
         pl.when(n == 0)(lambda: self._wait(RESIDENT))
+        if work.grid.transposed:
+            pl.when(n == 0)(lambda: self._clean(job, self.shared.resident, first_row))
         prefetches = self.shared.streamed[0].shape[0] > 1
 
         def run_step(i: Array, state: tuple[C, Any], partial: bool) -> tuple[C, Any]:
@@ -106,26 +109,30 @@ class Block:
             self._wait(STREAMED)
             if prefetches:
                 position = self._fetch(header, walk, i + 1, position)
-            carry = body(step, self._factors(step, i), carry)
+            if partial and not work.grid.transposed:
+                self._clean(job, self._slot(i), step.column)
+            factors = (tuple(map(Factor, refs)) for refs in (self.shared.resident, self._slot(i)))
+            carry = body(step, Factors(*factors), carry)
             return carry, position if prefetches else self._fetch(header, walk, i + 1, position)
 
         return job, run_step, position
 
-    def _factors(self, step: Step, i: Array) -> Factors:
-        length = step.job.scalars.key_lengths if step.partial else None
-        rows = columns = None
-        if length is not None:
-            rows, columns = (
-                (length - step.job.first_row, None) if self.work.grid.transposed else (None, length - step.column)
-            )
-        return Factors(
-            tuple(Factor(x, rows) for x in self.shared.resident), tuple(Factor(x, columns) for x in self._slot(i))
-        )
+    def _clean(self, job: Job, tiles: Sequence[Ref], first_key: Array) -> None:
+        """Zeroes what lies past the key lengths: it may be NaN, and 0 * NaN is NaN."""
+        if (length := job.scalars.key_lengths) is not None:
+
+            @pl.when((first_key < length) & (length < first_key + tiles[0].shape[0]))
+            def _() -> None:
+                for tile in tiles:
+                    zero_from(tile, length - first_key, swizzle_for(tile.shape[1], tile.dtype))
 
 
 def store(tile: Array, target: Ref, index: tuple[Any, ...], column: Index, add: bool) -> None:
     window = target.at[*index, span(column, tile.shape[1], 16)]
-    if add:
+    tile = tile.astype(target.dtype)
+    if jax.__version_info__ >= (0, 12):  # A store that fills only part of each memory sector must say so.
+        (plgpu.atomic_add if add else plgpu.store)(window, tile, optimized=False)
+    elif add:
         plgpu.atomic_add(window, tile)
     else:
-        window[...] = tile.astype(target.dtype)
+        window[...] = tile

@@ -3,7 +3,7 @@
 from jax import Array
 
 from pallas_attn.backends.ampere.block import Block, Factors, store
-from pallas_attn.backends.ampere.matmul import Factor, matmul
+from pallas_attn.backends.ampere.matmul import matmul
 from pallas_attn.backends.kernels.step import Step
 from pallas_attn.backends.kernels.tiles import Ref, scale_rows
 from pallas_attn.problem import Normaliser
@@ -18,6 +18,6 @@ def compute(block: Block, outputs: tuple[Ref, Normaliser]) -> None:
 
 def _step(step: Step, factors: Factors, state: tuple[Array, Running]) -> tuple[Array, Running]:
     (query,), (key, value), (total, running) = *factors, state
-    products = matmul(query, Factor(key.ref).T)  # The mask replaces whatever an unused key gives.
+    products = matmul(query, key.T)
     running, weights, decay = step.absorb(running, step.score(products))
     return matmul(weights, value, scale_rows(total, decay)), running

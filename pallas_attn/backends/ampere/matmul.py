@@ -14,33 +14,22 @@ from pallas_attn.backends.kernels.tiles import MATRIX, Ref
 
 @dataclasses.dataclass(frozen=True)
 class Factor:
-    """A tile of tokens in shared memory."""
+    """A matrix in shared memory."""
 
     ref: Ref
-    in_use: Array | None = None  # Later tokens are read as zeros: they may be NaN, and 0 * NaN is NaN.
     transposed: bool = False
 
     @property
     def T(self) -> "Factor":
-        return dataclasses.replace(self, transposed=not self.transposed)
+        return Factor(self.ref, not self.transposed)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.ref.shape[:: -1 if self.transposed else 1]
 
-    def part(self, axis: int, start: int, size: int) -> "Factor":
-        if axis != self.transposed:
-            return dataclasses.replace(self, ref=self.ref.at[:, start : start + size])
-        in_use = None if self.in_use is None else self.in_use - start
-        return Factor(self.ref.at[start : start + size], in_use, self.transposed)
-
-    def load(self, layout: Any) -> Array:
-        x = plgpu.load(self.ref.transpose((1, 0)) if self.transposed else self.ref, layout=layout)
-        if self.in_use is None:
-            return x
-        return jnp.where(
-            plgpu.broadcasted_iota(jnp.int32, x.shape, int(self.transposed), layout=layout) < self.in_use, x, 0
-        )
+    def load(self, axis: int, part: slice, layout: Any) -> Array:
+        ref = self.ref.at[part] if axis == self.transposed else self.ref.at[:, part]
+        return plgpu.load(ref.transpose((1, 0)) if self.transposed else ref, layout=layout)
 
 
 def as_left_factor(tile: Array) -> Array:
@@ -66,10 +55,10 @@ def matmul(a: Array | Factor, b: Factor, total: Array | None = None) -> Array:
         )
     # In slices, or the compiler would load every fragment first and run out of registers.
     depth = math.gcd(b.shape[0], 64) if b.transposed else 16 if isinstance(a, Array) else 32
-    for start in range(0, b.shape[0], depth):
+    for part in (slice(start, start + depth) for start in range(0, b.shape[0], depth)):
         if isinstance(a, Factor):
-            left = a.part(1, start, depth).load(plgpu.Layout.MMA_LHS(dtype, m_warps=warps))
+            left = a.load(1, part, plgpu.Layout.MMA_LHS(dtype, m_warps=warps))
         else:
-            left = as_left_factor(a[:, start : start + depth].astype(dtype))
-        total = plgpu.mma(total, left, b.part(0, start, depth).load(plgpu.Layout.MMA_RHS(dtype, m_warps=warps)))
+            left = as_left_factor(a[:, part].astype(dtype))
+        total = plgpu.mma(total, left, b.load(0, part, plgpu.Layout.MMA_RHS(dtype, m_warps=warps)))
     return total

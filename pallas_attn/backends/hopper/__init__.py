@@ -3,4 +3,4 @@
 from pallas_attn.backends.hopper import architecture
 from pallas_attn.backends.kernels.backend import KernelBackend
 
-BACKEND = KernelBackend(architecture, lambda target: target.capability[:1] == (9,), "an H100 or H200")
+BACKEND = KernelBackend(architecture)

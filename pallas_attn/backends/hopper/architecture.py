@@ -14,11 +14,22 @@ from pallas_attn.backends.hopper.pipeline import Depths, Pipeline
 from pallas_attn.backends.hopper.worker import kernel_for
 from pallas_attn.backends.kernels.tiles import ROWS, in_shared_memory, size_of, swizzle_for
 from pallas_attn.backends.kernels.work import Kernel, Work
-from pallas_attn.problem import Problem, Wanted
+from pallas_attn.problem import Problem, Wanted, round_up
 from pallas_attn.target import Target
 from pallas_attn.tuning import Tiles
 
 CLIPS = True
+
+
+def unsupported(problem: Problem, target: Target) -> str | None:
+    if target.capability[:1] != (9,):
+        return f"it needs an H100 or H200, and the device is {target.name}"
+    # The backward pass at its smallest: five tiles of tensors, one of each bias, and 30 KiB of outboxes and vectors.
+    tensors = 2 * ROWS * (3 * round_up(problem.key.shape[-1], 16) + 2 * round_up(problem.value.shape[-1], 16))
+    dense = [x for x in problem.operands.biases if x.shape[-1] > 1] + [problem.table] * (problem.table is not None)
+    if tensors + ROWS * ROWS * sum(x.dtype.itemsize for x in dense) + 30 * 1024 > target.shared_memory:
+        return f"tiles of {len(dense)} biases do not fit in shared memory at this head size"
+    return None
 
 
 def _is_plain(problem: Problem) -> bool:

@@ -15,11 +15,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, memref
 
-from pallas_attn.backends.hopper import memory
 from pallas_attn.backends.hopper.pipeline import Pipeline, Shared
 from pallas_attn.backends.kernels.feed import Kind
 from pallas_attn.backends.kernels.schedule import Item
-from pallas_attn.backends.kernels.tiles import Ref, span
+from pallas_attn.backends.kernels.tiles import Ref, span, zero_from
 from pallas_attn.backends.kernels.work import Global, Header
 from pallas_attn.problem import Index
 
@@ -140,7 +139,7 @@ class Loader:
         def copy_and_clean() -> None:
             plgpu.copy_gmem_to_smem(window, target, self.shared.landed)
             plgpu.barrier_wait(self.shared.landed)
-            memory.zero_from(target, length - start, self.pipeline.swizzles[which])
+            zero_from(target, length - start, self.pipeline.swizzles[which])
             plgpu.commit_smem()
             plgpu.barrier_arrive(filled)
 

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.backends.kernels.tiles import MATRIX, ROWS, Ref, in_shared_memory, span
+from pallas_attn.backends.kernels.tiles import ROWS, Ref, in_shared_memory, span
 from pallas_attn.problem import Index
 
 
@@ -77,16 +76,3 @@ def send(panels: list[Ref], value: Array, target: Ref, index: tuple[Any, ...], c
             plgpu.copy_smem_to_gmem(
                 panel, window, commit_group=start == starts[-1], reduction_op="add" if add else None
             )
-
-
-def zero_from(tile: Ref, first_row: Array, swizzle: int) -> None:
-    """Zeroes the last rows of a tile, in pieces that fit the loader's few registers."""
-    width = swizzle // 2
-
-    @pl.loop(first_row >> 6, jnp.int32(tile.shape[0] // ROWS))
-    def _(block: Array) -> None:
-        @pl.loop(jnp.int32(0), jnp.int32(tile.shape[1] // width))
-        def _(part: Array) -> None:
-            piece = tile.at[span(block * ROWS, ROWS), span(part * width, width)]
-            row = plgpu.broadcasted_iota(jnp.int32, piece.shape, 0, layout=MATRIX)
-            piece[...] = jnp.where(row < first_row - block * ROWS, plgpu.load(piece, layout=MATRIX), 0)

@@ -1,7 +1,6 @@
 """Makes a back end of an architecture."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,15 +14,13 @@ from pallas_attn.target import Target
 @dataclasses.dataclass(frozen=True)
 class KernelBackend:
     architecture: Architecture
-    runs_on: Callable[[Target], bool]
-    cards: str
 
     def unsupported(self, problem: Problem, target: Target) -> str | None:
         if problem.query.dtype not in (jnp.bfloat16, jnp.float16):
             return f"the kernels take bfloat16 or float16, and the inputs are {problem.query.dtype}"
         if (size := max(problem.key.shape[-1], problem.value.shape[-1])) > 256:
             return f"the kernels take head sizes up to 256, and this one is {size}"
-        return None if self.runs_on(target) else f"it needs {self.cards}, and the device is {target.name}"
+        return self.architecture.unsupported(problem, target)
 
     def forward(self, problem: Problem, target: Target) -> tuple[Array, Normaliser]:
         out, normaliser = forward.run(self.architecture, _widened(problem), target)

@@ -117,6 +117,8 @@ class _Pass:
             return group if grid.transposed else 1
         items = math.prod(problem.batch) * problem.key.shape[-2] * grid.shape[0]
         splits = problem.settings.tuning.backward.splits or -(-2 * self.target.cores // items)
+        if splits > 1 and problem.queries >= 2048 and not problem.settings.tuning.backward.splits:
+            return 1  # Blocks then share one head's Q, dO and dQ in L2, and long rows repay the extra sums.
         return max(n for n in range(1, max(group // splits, 1) + 1) if group % n == 0)
 
     def _outputs(self, feed: Feed, strip: Strip | None, heads_per_item: int) -> BackwardOutputs:

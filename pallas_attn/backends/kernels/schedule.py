@@ -43,7 +43,7 @@ class Schedule:
             return Schedule(rows, heads, tiles, cores, by_rows, 1, rows**by_rows * heads**by_heads)
         if any(math.prod(source.outer[:-1]) < rows and source.outer[-1] > 1 for source in feed.of(Kind.TILE)):
             return Schedule(rows, heads, tiles, cores, rows_first=True, abreast=min(rows, 16))
-        return Schedule(rows, heads, tiles, cores, rows_first=False, abreast=problem.group // heads_per_item)
+        return Schedule(rows, heads, tiles, cores, False, abreast=1 if feed.grid.transposed else problem.group)
 
     @property
     def units(self) -> int:

@@ -63,3 +63,17 @@ def divide(n: Any, d: Index) -> tuple[Array, Array]:
     """`divmod` for numbers that are not negative."""
     quotient = lax.div(n, jnp.int32(d))
     return quotient, n - quotient * d
+
+
+def zero_from(tile: Ref, first_row: Array, swizzle: int) -> None:
+    """Zeroes the last rows of a tile in shared memory, in pieces that take few registers."""
+    height, width = min(tile.shape[0], ROWS), swizzle // 2
+    layout = plgpu.Layout.MMA_ACC(tile.dtype, m_warps=height // 16)
+
+    @pl.loop(divide(first_row, height)[0], jnp.int32(tile.shape[0] // height))
+    def _(block: Array) -> None:
+        @pl.loop(jnp.int32(0), jnp.int32(tile.shape[1] // width))
+        def _(part: Array) -> None:
+            piece = tile.at[span(block * height, height), span(part * width, width)]
+            row = plgpu.broadcasted_iota(jnp.int32, piece.shape, 0, layout=layout)
+            piece[...] = jnp.where(row < first_row - block * height, plgpu.load(piece, layout=layout), 0)

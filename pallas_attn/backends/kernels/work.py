@@ -143,6 +143,8 @@ class Kernel:
 class Architecture(Protocol):
     CLIPS: bool  # Whether copies stop at an array's edge. If not, arrays are padded to whole tiles.
 
+    def unsupported(self, problem: Problem, target: Target) -> str | None: ...
+
     def forward_tiles(self, problem: Problem) -> list[tuple[int, int]]:
         """Rows and columns, from the fastest to the smallest."""
 
