@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,7 @@ type Window = int | tuple[int | None, int | None]
 type Biases = Bias | tuple[Bias, ...]
 
 
-@overload
-def dot_product_attention(*args: Any, return_residual: Literal[False] = False, **options: Any) -> Array: ...
-@overload
-def dot_product_attention(*args: Any, return_residual: Literal[True], **options: Any) -> tuple[Array, Array]: ...
-def dot_product_attention(  # type: ignore[misc]
+def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
@@ -49,7 +45,7 @@ def dot_product_attention(  # type: ignore[misc]
     reproducible: bool = False,
     implementation: str | None = None,
     tuning: Tuning | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Any:
     """Computes `softmax(cap(scale * query·key) + bias) · value` over the keys that each query may see.
 
     A key is visible only if every rule allows it. A query that sees none gives zeros and has no gradient.

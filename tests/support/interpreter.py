@@ -131,21 +131,11 @@ def _store_accumulator(interpreter, eqn, token, key, value):
 
 
 @rule(primitives.copy_gmem_to_smem_p)
-def _predicated_load(interpreter, eqn, token, *values):
-    def copy(token, values):
-        return interpreter._interpret_copy_gmem_to_smem_p(eqn, token, lambda: list(values))[0]
-
-    def only_arrive(token):
-        tree = eqn.params["barrier_transforms_treedef"]
-        indices = values[-1 - tree.num_leaves : -1]
-        arrival = eqn.replace(primitive=primitives.barrier_arrive_p, params={"transforms_treedef": tree})
-        return interpreter._interpret_barrier_arrive_p(arrival, token, lambda: [values[2], *indices])[0]
-
-    if not eqn.params["has_barrier"]:
-        return _start_cp_async(interpreter, eqn, token, *values)
-    if not eqn.params["has_user_predicate"]:
-        return copy(token, values), []
-    return jax.lax.cond(values[-1], lambda token: copy(token, values[:-1]), only_arrive, token), []
+def _load(interpreter, eqn, token, *values):
+    assert not eqn.params["has_user_predicate"]
+    if eqn.params["has_barrier"]:
+        return interpreter._interpret_copy_gmem_to_smem_p(eqn, token, lambda: list(values))
+    return _start_cp_async(interpreter, eqn, token, *values)
 
 
 def _start_cp_async(interpreter, eqn, token, source, target, *leaves):

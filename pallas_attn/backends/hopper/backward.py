@@ -118,9 +118,9 @@ class _RowTile:
     def _keys_and_queries(self, step: Step, n: Array, d_products: Array, exchange: Ring) -> None:
         """This warpgroup's half of dQ, from the dSᵀ of both. It is stored under the matmul for dK."""
         index, shared, first_query = self.worker.index, self.worker.shared, step.column
-        _, filled = exchange.acquire(n)
-        # With one slot the address is a constant, and its descriptors would be hoisted into registers and spill.
-        d_scores = exchange.slots.at[lax.optimization_barrier((exchange.slot(n), n))[0]]
+        d_scores, filled = exchange.acquire(n)
+        if exchange.slots.shape[0] == 1:  # A constant address's descriptors would be hoisted into registers and spill.
+            d_scores = exchange.slots.at[lax.optimization_barrier((exchange.slot(n), n))[0]]
         d_scores[span(index * ROWS, ROWS)] = d_products
         plgpu.commit_smem()
         plgpu.barrier_arrive(filled)

@@ -5,6 +5,7 @@ item overlap the end of the last, and uneven items balance themselves.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -125,7 +126,11 @@ class Loader:
             plgpu.commit_smem()  # Orders the warpgroups' reads of these buffers before TMA's writes.
         for source in sources:
             window, buffer = self.inputs.window(source, header, column), self.pipeline.buffer(source, slots)
-            plgpu.copy_gmem_to_smem(window, buffer, filled, predicate=is_masked if source.partial_only else only_if)
+            copy = functools.partial(plgpu.copy_gmem_to_smem, window, buffer, filled)
+            if (needed := is_masked if source.partial_only else only_if) is None:
+                copy()
+            else:  # Whether a copy with a false `predicate` arrives on its barrier differs between JAX versions.
+                lax.cond(needed, copy, lambda: plgpu.barrier_arrive(filled))
 
     def _tensor(
         self, which: int, source: Ref, target: Ref, filled: Ref, header: Header, start: Array, clean: bool

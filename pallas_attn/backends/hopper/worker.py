@@ -63,7 +63,8 @@ class Worker:
 
     def anchored(self, step: Array) -> "Worker":
         """Makes addresses seem to depend on the step. Hoisted out of a loop, they would take registers and spill."""
-        return dataclasses.replace(self, index=lax.optimization_barrier((self.index, step))[0])
+        index = lax.optimization_barrier((self.index, step))[0]
+        return dataclasses.replace(self, index=index & 3)  # The mask gives the compiler back its range.
 
     def step(self, job: Job, n: Array, partial: bool) -> Step:
         """A step whose first tensor has arrived."""
