@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding
 
-from pallas_attn import dispatch, partitioning
+from pallas_attn import dispatch, partitioning, reverse_only
 from pallas_attn.problem import Gradients, Normaliser, Problem, Upstream, Wanted
 
 
@@ -108,13 +108,6 @@ def _batch(primitive: Primitive, leaves: Sequence[Array], axes: Sequence[int | N
     return results, [0] * len(results)
 
 
-def _no_derivative(*_: Any, call: Call) -> Any:
-    raise NotImplementedError(
-        "pallas_attn's fused passes have first derivatives in reverse mode only. "
-        "For second derivatives or forward mode, pass implementation='reference'."
-    )
-
-
 def _lower_share(ctx: Any, *leaves: Any, call: Call) -> Any:
     (platform,) = ctx.platforms or ctx.module_context.platforms
     # A back end has no collectives, so it need not track which of its arrays vary across a `shard_map`.
@@ -143,7 +136,7 @@ def _primitive(name: str) -> Primitive:
     primitive.def_abstract_eval(_result_types)
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    ad.primitive_jvps[primitive] = _no_derivative
+    ad.primitive_jvps[primitive] = reverse_only.refuse
     return primitive
 
 

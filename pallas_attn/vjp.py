@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_attn import partitioning, passes, softmax
+from pallas_attn import partitioning, passes, reverse_only, softmax
 from pallas_attn.backends import reference
 from pallas_attn.problem import Normaliser, Operands, Problem, Upstream, Wanted, is_empty, per_query, per_token, sum_to
 from pallas_attn.scores import Units
@@ -24,7 +24,7 @@ def attend(problem: Problem, with_lse: bool) -> tuple[Array, Any]:
     problem = partitioning.aligned(problem)
     if problem.settings.implementation == "reference" or is_empty(problem):
         return partitioning.left_to_xla(reference.attend, problem)
-    return _attend(problem, with_lse)
+    return _attend(jax.tree.map(reverse_only.guard, problem), with_lse)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))

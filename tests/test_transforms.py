@@ -86,13 +86,21 @@ def test_the_documented_policy_saves_the_second_forward_pass():
     assert passes(jax.checkpoint_policies.save_only_these_names(pallas_attn.RESIDUAL_NAME)) == 2
 
 
-@pytest.mark.parametrize("derive", [jax.hessian, lambda f: jax.jacrev(jax.grad(f))], ids=["hessian", "rev"])
-def test_second_derivatives_say_what_to_use(derive):
+@pytest.mark.parametrize(
+    "derive", [jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.grad(f))], ids=["jvp", "hessian", "rev"]
+)
+def test_other_derivatives_say_what_to_use(derive):
     q, k, v = qkv(T=3, D=2, dtype="float32")
     f = lambda name: lambda q: (dot_product_attention(q, k, v, implementation=name) ** 2).sum()
     with pytest.raises(NotImplementedError, match="reference"):
         derive(f("xla"))(q)
     assert np.isfinite(derive(f("reference"))(q)).all()
+
+
+def test_a_bias_that_is_not_learned_costs_no_gradient():
+    q, k, v = qkv()
+    jaxpr = jax.make_jaxpr(jax.grad(lambda q, bias: dot_product_attention(q, k, v, bias).sum()))(q, normal(3, 136, 136))
+    assert "Wanted(biases=()" in str(jaxpr)
 
 
 def test_export_for_a_gpu_and_a_cpu_at_once():
