@@ -11,6 +11,7 @@ from pallas_attn.backends.hopper.memory import Ring
 from pallas_attn.backends.kernels.feed import Kind, Source
 from pallas_attn.backends.kernels.tiles import ROWS, Ref, in_shared_memory, swizzle_for
 from pallas_attn.backends.kernels.work import Header, Work
+from pallas_attn.problem import round_up
 
 JOB_DEPTH = 2
 
@@ -65,13 +66,14 @@ class Pipeline:
             return 32, 160
         return (40, 232) if self.cleans else (24, 240)
 
-    def message(self, job: Any) -> Array:
+    def message(self, job: Any) -> Any:
         """Where a job's header starts among the notes. Its scalar operands follow."""
-        return 1 + self.depths.first + (job & (JOB_DEPTH - 1)) * self._message_size
+        return round_up(1 + self.depths.first, 4) + (job & (JOB_DEPTH - 1)) * self._message_size
 
     @property
     def _message_size(self) -> int:
-        return len(Header._fields) + len(self.work.feed.of(Kind.SCALAR))
+        """The compiler reads four words at a time, and must not stray into the message that is being written."""
+        return round_up(len(Header._fields) + len(self.work.feed.of(Kind.SCALAR)), 4)
 
     def shared(self) -> Shared:
         work, feed, depths = self.work, self.work.feed, self.depths
@@ -87,7 +89,7 @@ class Pipeline:
         first, second = tiles(work.streamed, depths[1:3], work.grid.columns)
         resident = tiles(work.resident, (depths.resident,) * 2, work.grid.rows)
         return Shared(
-            notes=plgpu.SMEM((1 + depths.first + JOB_DEPTH * self._message_size,), jnp.int32),
+            notes=plgpu.SMEM((self.message(JOB_DEPTH - 1) + self._message_size,), jnp.int32),
             jobs=ring(JOB_DEPTH, 1, Kind.ROWS),
             resident=ring(depths.resident, len(resident), tensors=resident),
             first=ring(depths.first, 1, Kind.COLUMNS, Kind.BITS, tensor=first),
