@@ -18,7 +18,7 @@ TOLERANCE = 7e-3  # Relative, in the Frobenius norm: about three roundings to bf
 
 @functools.partial(jax.jit, static_argnames="implementation")
 def step(inputs: tuple[Array, ...], d_out: Array, segment_ids: Array, implementation: str | None = None) -> Any:
-    options = {"is_causal": True, "segment_ids": segment_ids, "implementation": implementation}
+    options: dict[str, Any] = {"is_causal": True, "segment_ids": segment_ids, "implementation": implementation}
     out, pull = jax.vjp(functools.partial(pallas_attn.dot_product_attention, **options), *inputs)
     return out, *pull(d_out)
 

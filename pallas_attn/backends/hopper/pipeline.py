@@ -101,7 +101,7 @@ class Pipeline:
     def _buffers(self, kind: Kind, depth: int) -> Any:
         feed, rows, columns = self.work.feed, self.work.grid.rows, self.work.grid.columns
         if kind in (Kind.TILE, Kind.STRIP):
-            tile = (columns, rows) if kind is Kind.TILE and feed.turns_tiles else (rows, columns)
+            tile = (columns, rows) if kind is Kind.TILE and feed.grid.transposed else (rows, columns)
             return tuple(in_shared_memory((depth, *tile), source.dtype) for source in feed.of(kind))
         shape = {Kind.ROWS: (rows,), Kind.COLUMNS: (columns,), Kind.BITS: (columns // 32, rows)}[kind]
         return plgpu.SMEM((depth, len(feed.of(kind)), *shape), jnp.int32) if feed.of(kind) else None

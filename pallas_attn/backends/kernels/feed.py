@@ -58,13 +58,12 @@ class Feed:
     """Scalars and vectors travel as 32-bit words, so that one small buffer can hold them all.
 
     With `clips`, operands go through shared memory by copies that stop at an array's edge. Without,
-    they are read straight from global memory, padded to whole tiles and in the tiles' orientation.
+    they are read straight from global memory, padded to whole tiles.
     """
 
     def __init__(self, inputs: Inputs, grid: plan.Grid, clips: bool) -> None:
         self.grid, self.inputs, self.clips = grid, inputs, clips
         self.multiples = (8, 8) if clips else (grid.rows, grid.columns)  # Of the tokens along the rows and columns.
-        self.turns_tiles = clips and grid.transposed
         self.tree = jax.tree.map_with_path(self._source, inputs)
         self.sources: list[Source] = jax.tree.leaves(self.tree)
 
@@ -89,7 +88,8 @@ class Feed:
     def _array(self, source: Source, x: Array) -> Array:
         x, (rows, columns) = x.reshape(-1, *x.shape[-2:]), self.multiples
         if source.kind in (Kind.TILE, Kind.STRIP):
-            x = self.grid.orient(x) if source.kind is Kind.TILE and not self.clips else x
+            if source.kind is Kind.TILE and self.grid.transposed:
+                rows, columns = columns, rows
             return pad_axes(x, {1: rows, 2: 128 // x.dtype.itemsize if self.clips else columns})
         if source.kind is Kind.BITS:
             words = plan.pack_bits(self.grid.orient(x)).swapaxes(1, 2)
@@ -111,7 +111,7 @@ class Feed:
                 return (columns,)
             case Kind.BITS:
                 return span(column >> 5, self.grid.columns // 32), rows
-            case Kind.TILE if self.turns_tiles:
+            case Kind.TILE if self.grid.transposed:
                 return columns, rows
         return rows, columns
 
@@ -136,9 +136,10 @@ class Feed:
                 lane, steps = tiles.column_indices(height, columns)
                 bits = jnp.concatenate([tiles.spread_rows(word, 32) for word in words], 1) << lane
                 return bits & (jnp.int32(1) << (31 - (steps & 31))) != 0
-            case Kind.TILE if self.turns_tiles:
+            case Kind.TILE if self.grid.transposed:
                 turned = window.at[:, mine].transpose((1, 0))
-                if source.dtype.itemsize == 2:
+                if source.dtype.itemsize == 2 and self.clips:  # ldmatrix transposes for free.
                     return plgpu.load(turned, layout=MATRIX)
-                return plgpu.layout_cast(plgpu.load(turned, layout=plgpu.Layout.WGMMA_TRANSPOSED), MATRIX)
+                tile = plgpu.load(turned, layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=self.clips)
+                return plgpu.layout_cast(tile, MATRIX)
         return plgpu.load(window.at[mine], layout=MATRIX, optimized=self.clips)
