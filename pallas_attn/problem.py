@@ -168,6 +168,16 @@ def pad_axes(x: Array, multiples: dict[int, int]) -> Array:
     return lax.pad(x, jnp.zeros((), x.dtype), widths) if any(map(any, widths)) else x
 
 
+def zeros_after(inputs: Any, shape: Sequence[int], dtype: Any) -> Array:
+    """Zeros to add into, made only once `inputs` exist.
+
+    XLA may otherwise clear every layer's buffer in one launch at the start of a step, and hold them all.
+    """
+    zero = jnp.zeros((), dtype)
+    is_large = math.prod(shape) >= 2**18  # A small buffer is not worth the launch that the barrier costs.
+    return jnp.broadcast_to(lax.optimization_barrier((zero, inputs))[0] if is_large else zero, shape)
+
+
 def crop(x: Array, shape: Sequence[int]) -> Array:
     return lax.slice(x, (0,) * x.ndim, shape)
 

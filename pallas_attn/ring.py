@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from pallas_attn import softmax
 from pallas_attn.layout import Axes, Layout
-from pallas_attn.problem import Gradients, Index, Normaliser, Problem, Upstream
+from pallas_attn.problem import Gradients, Index, Normaliser, Problem, Upstream, zeros_after
 from pallas_attn.scores import Units
 
 type Result = tuple[Array, Normaliser]
@@ -103,7 +103,7 @@ def forward(run: Callable[[Problem], Result], layout: Layout, problem: Problem) 
     sink = softmax.of_sink(
         jnp.full(problem.statistic_shape, -jnp.inf if sinks is None else sinks, problem.accumulator), units
     )
-    result = jnp.zeros(problem.out_shape, problem.accumulator), sink
+    result = zeros_after(problem.query, problem.out_shape, problem.accumulator), sink
     if layout.is_ring:
         result = share.around(lambda _, block, result: softmax.merge(result, run(block), units), result)
     else:  # Every device has the same queries, as when decoding from a split cache, so no key needs to move.
@@ -139,7 +139,7 @@ def backward(
     return jax.tree.map(total, gradients, results, layout.specs(results))
 
 
-def _ring_backward(run: Callable[..., Gradients], share: Share, *rest: Any) -> Gradients:
+def _ring_backward(run: Callable[..., Gradients], share: Share, upstream: Upstream, d_out: Array) -> Gradients:
     """The gradients of what travels follow one step behind it, and arrive home after a last transfer."""
     problem = share.problem
 
@@ -154,11 +154,11 @@ def _ring_backward(run: Callable[..., Gradients], share: Share, *rest: Any) -> G
                 return total + part
             return lax.dynamic_update_slice_in_dim(total, part, share.first_key(step), -1)
 
-        return jax.tree.map(add, with_travellers(share.pass_on, sums), run(block, *rest))
+        return jax.tree.map(add, with_travellers(share.pass_on, sums), run(block, upstream, d_out))
 
     def zeros(like: Any, repeats: int = 1) -> Array:
-        return jnp.zeros((*like.shape[:-1], like.shape[-1] * repeats), problem.accumulator)
+        return zeros_after(d_out, (*like.shape[:-1], like.shape[-1] * repeats), problem.accumulator)
 
-    shapes = jax.eval_shape(run, share.block(0, share.cargo()), *rest)
+    shapes = jax.eval_shape(run, share.block(0, share.cargo()), upstream, d_out)
     biases = tuple(zeros(x, share.steps if x.shape[-2] > 1 else 1) for x in shapes.biases)
     return with_travellers(share.pass_on, share.around(accumulate, jax.tree.map(zeros, shapes)._replace(biases=biases)))

@@ -22,6 +22,7 @@ from pallas_attn.problem import (
     pad_axes,
     query_gradients,
     sum_to,
+    zeros_after,
 )
 from pallas_attn.relative import Relative, Strip
 from pallas_attn.softmax import Running
@@ -194,7 +195,7 @@ def forward(problem: Problem, target: Target) -> tuple[Array, Normaliser]:
         return jax.tree.map(lambda x, part: place.add(x, part, place.queries), results, parts)
 
     statistic = jnp.zeros((*tiled.query.shape[:-1], 1), dtype)
-    out = jnp.zeros((*tiled.query.shape[:-1], problem.value.shape[-1]), problem.query.dtype)
+    out = zeros_after(tiled.query, (*tiled.query.shape[:-1], problem.value.shape[-1]), problem.query.dtype)
     out, normaliser = tiled.each_row_of_tiles(row_of_tiles, (out, Normaliser(statistic, statistic)))
     return tiled.restore(out, problem.out_shape), jax.tree.map(lambda x: crop(x, problem.statistic_shape), normaliser)
 
@@ -225,13 +226,13 @@ def backward(problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted,
             place.add(g.table, d_scores, None, tiled.in_strip(place, frame)) if wanted.table else None,
         )
 
-    def zeros(operand: Array) -> Array:
-        return jnp.zeros(wanted.shape_for(problem, operand), dtype)
+    def zeros(like: Array) -> Array:
+        return zeros_after(d_out, wanted.shape_for(problem, like), dtype)
 
     g = Gradients(
-        query=jnp.zeros(tiled.query.shape, dtype),
-        key=jnp.zeros(tiled.key.shape, dtype),
-        value=jnp.zeros(tiled.value.shape, dtype),
+        query=zeros(tiled.query),
+        key=zeros(tiled.key),
+        value=zeros(tiled.value),
         biases=tuple(zeros(tiled.operands.biases[i]) for i in wanted.biases),
         slopes=zeros(operands.slopes) if wanted.slopes else None,
         table=zeros(tiled.relative) if wanted.table else None,

@@ -23,7 +23,7 @@ from pallas_attn import plan
 from pallas_attn.backends.kernels.feed import Feed, Kind, Source, slab
 from pallas_attn.backends.kernels.schedule import Item, Schedule
 from pallas_attn.backends.kernels.tiles import Ref, divide
-from pallas_attn.problem import Index, Problem, Shape, Wanted, pad_axes, round_up
+from pallas_attn.problem import Index, Problem, Shape, Wanted, pad_axes, round_up, zeros_after
 from pallas_attn.relative import Strip
 from pallas_attn.target import Target
 from pallas_attn.visibility import Band
@@ -175,7 +175,8 @@ def flat_shape(shape: Shape, multiple: int) -> Shape:
 
 def launch(work: Work, kernel: Kernel, kinds: plan.Kinds) -> Any:
     leaves, tree = jax.tree.flatten((work.outputs, kernel.extra_outputs))
-    zeroed = {i: jax.new_ref(jnp.zeros(x.shape, x.dtype)) for i, x in enumerate(leaves) if x.zeroed}
+    arrays = _inputs(work, kinds)
+    zeroed = {i: jax.new_ref(zeros_after(arrays[:2], x.shape, x.dtype)) for i, x in enumerate(leaves) if x.zeroed}
     fresh = {i: jax.ShapeDtypeStruct(x.shape, x.dtype) for i, x in enumerate(leaves) if not x.zeroed}
 
     def body(inputs: Any, fresh: dict[int, Ref], scratch: Any) -> None:
@@ -197,7 +198,7 @@ def launch(work: Work, kernel: Kernel, kinds: plan.Kinds) -> Any:
             unsafe_no_auto_barriers=not kernel.auto_barriers,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
-    )(_inputs(work, kinds))
+    )(arrays)
     results |= {i: jax.freeze(ref) for i, ref in zeroed.items()}
     return jax.tree.unflatten(tree, [results[i] for i in range(len(leaves))])[0]
 
