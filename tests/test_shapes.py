@@ -10,6 +10,7 @@ import pytest
 import pallas_attn
 from pallas_attn import Tiles, Tuning
 from tests.support.compare import assert_close, check, normal, qkv
+from tests.support.options import options_for
 
 
 @pytest.mark.parametrize(("T", "S"), [(1, 1), (131, 67), (9, 259)])
@@ -40,6 +41,11 @@ def test_float16(implementation):
 
 def test_float32_is_accurate_to_float32():
     check("xla", *qkv(T=600, H=2, dtype="float32"), bias=normal(3, 600, 600, dtype="float32"), is_causal=True)
+
+
+def test_a_batch_that_a_cpu_takes_in_uneven_chunks():
+    q, k, v = qkv(B=5, T=256, H=3, K=1, D=8, dtype="float32")
+    check("xla", q, k, v, **options_for(["causal", "segments", "lengths", "sinks", "dropout", "lse"], q, k))
 
 
 @pytest.mark.parametrize("shape", list(itertools.product((1, 2), (1, 3), (1, 137), (1, 150))), ids=str)
