@@ -3,14 +3,12 @@
 import functools
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pallas_attn.backends.ampere.block import Block, Factors, store
 from pallas_attn.backends.ampere.matmul import Factor, matmul
 from pallas_attn.backends.kernels import tiles
-from pallas_attn.backends.kernels.step import BackwardOutputs, Job, Step, Sums
-from pallas_attn.backends.kernels.work import Header
+from pallas_attn.backends.kernels.step import BackwardOutputs, Job, Step, Sums, each_job
 
 type Totals = tuple[Any, Any]  # For the outputs `rows` and `values`.
 
@@ -18,16 +16,15 @@ type Totals = tuple[Any, Any]  # For the outputs `rows` and `values`.
 def compute(block: Block, outputs: BackwardOutputs) -> None:
     work = block.work
 
-    def run_job(n: Array, carry: tuple[Totals, Header, Array]) -> tuple[Totals, Header, Array]:
+    def run_job(n: Array, totals: Totals) -> tuple[Job, Totals]:
         job, run_step, position = block.start(n, functools.partial(_step, block, outputs))
-        (sums, totals), _ = work.each_step(job.header, 0, run_step, ((job.start_sums(), carry[0]), position))
+        (sums, totals), _ = work.each_step(job.header, 0, run_step, ((job.start_sums(), totals), position))
         job.store_sums(outputs.sums, sums)
-        return totals, job.header, job.scale
+        return job, totals
 
-    zeros = tuple(None if x is None else tiles.zeros(work.grid.rows, x.shape[-1]) for x in outputs[:2])
-    start = zeros, Header(*[jnp.int32(0)] * 5), jnp.float32(0)
-    totals, header, scale = lax.fori_loop(jnp.int32(0), jnp.int32(work.heads_per_item), run_job, start)
-    Job(work, header, {}, 0, work.grid.rows).store_gradients(outputs, totals, scale, store)
+    rows, values = (None if x is None else tiles.zeros(work.grid.rows, x.shape[-1]) for x in outputs[:2])
+    job, totals = each_job(work, 0, work.grid.rows, run_job, (rows, values))
+    job.store_gradients(outputs, totals, store)
 
 
 def _step(

@@ -11,9 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.backends.hopper import memory
 from pallas_attn.backends.hopper.memory import Ring
 from pallas_attn.backends.hopper.worker import Worker
-from pallas_attn.backends.kernels.step import BackwardOutputs, Job, Step, Sums
+from pallas_attn.backends.kernels.step import BackwardOutputs, Job, Step, Sums, each_job
 from pallas_attn.backends.kernels.tiles import ROWS, Ref, span
-from pallas_attn.backends.kernels.work import Header
 from pallas_attn.problem import Index
 
 
@@ -47,23 +46,21 @@ class _RowTile:
     def run(self, steps: Array) -> Array:
         worker, work = self.worker, self.worker.pipeline.work
 
-        def run_job(n: Array, carry: tuple[Array, Header, Array]) -> tuple[Array, Header, Array]:
+        def run_job(n: Array, steps: Array) -> tuple[Job, Array]:
             pl.when(n > 0)(lambda: worker.shared.jobs.wait(self.item * work.heads_per_item + n))
-            job, steps = worker.take(self.item * work.heads_per_item + n), carry[0]
+            job = worker.take(self.item * work.heads_per_item + n)
 
             def step(i: Array, sums: Sums, partial: bool) -> Sums:
                 anchored = dataclasses.replace(self, worker=worker.anchored(steps + i))
                 return anchored._step(job, steps + i, sums, partial)
 
             job.store_sums(self.outputs.sums, work.each_step(job.header, 0, step, job.start_sums()))
-            return steps + job.header.count, job.header, job.scale
+            return job, steps + job.header.count
 
-        start = steps, Header(*[jnp.int32(0)] * 5), jnp.float32(0)
-        steps, header, scale = lax.fori_loop(jnp.int32(0), jnp.int32(work.heads_per_item), run_job, start)
+        job, steps = each_job(work, worker.index * ROWS, ROWS, run_job, steps)
         if self.scratch.outbox is not None:
             worker.shared.resident.release(self.item)
-        job = Job(work, header, {}, worker.index * ROWS, ROWS)
-        job.store_gradients(self.outputs, (self.d_rows, self.d_values), scale, self._store)
+        job.store_gradients(self.outputs, (self.d_rows, self.d_values), self._store)
         if self.scratch.outbox is None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             worker.shared.resident.release(self.item)

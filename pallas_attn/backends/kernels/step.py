@@ -92,20 +92,15 @@ class Job:
             if ref is not None:
                 ref[self.header.row, self.header.head, self.rows] = vector
 
-    def store_gradients(self, outputs: BackwardOutputs, totals: Any, scale: Array, store: Store) -> None:
+    def store_gradients(self, outputs: BackwardOutputs, totals: Any, store: Store) -> None:
         """`totals` are the item's sums for `outputs.rows` and `outputs.values`, in registers or accumulators."""
-        factors = scale, dropout.gain(self.work.problem.settings.dropout_rate)
+        factors = self.scale, dropout.gain(self.work.problem.settings.dropout_rate)
         for target, total, factor in zip(outputs[:2], totals, factors, strict=True):
             if target is not None:
                 index = self.header.row, self.rows, self.work.head_of(target, self.header.head)
                 is_wide = target.dtype == jnp.float32
-                store(
-                    total[...] if is_wide else total[...] * factor,
-                    target,
-                    index,
-                    0,
-                    is_wide and self.work.grid.transposed,
-                )
+                tile = total[...] if is_wide else total[...] * factor
+                store(tile, target, index, 0, is_wide and self.work.grid.transposed)
 
     def store_query_gradient(
         self, d_query: Array, target: Ref, first_query: Array, column: Index, store: Store
@@ -113,6 +108,22 @@ class Job:
         index = self.header.row, span(first_query, len(d_query)), self.header.head
         is_wide = target.dtype == jnp.float32
         store(d_query if is_wide else d_query * self.scale, target, index, column, is_wide)
+
+
+def each_job[C](
+    work: Work, within: Index, height: int, body: Callable[[Array, C], tuple[Job, C]], carry: C
+) -> tuple[Job, C]:
+    """Runs `body(n, carry)` for each head of an item. The last job comes back, to store what they have summed."""
+    sources = work.feed.of(Kind.SCALAR)
+
+    def run(n: Array, state: tuple[Header, list[Array], C]) -> tuple[Header, list[Array], C]:
+        job, carry = body(n, state[2])
+        return job.header, [job.held[source] for source in sources], carry
+
+    zero = jnp.int32(0)
+    start = Header(*[zero] * len(Header._fields)), [work.feed.decode(source, zero) for source in sources], carry
+    header, scalars, carry = lax.fori_loop(zero, jnp.int32(work.heads_per_item), run, start)
+    return Job(work, header, dict(zip(sources, scalars, strict=True)), within, height), carry
 
 
 class Scored(NamedTuple):
