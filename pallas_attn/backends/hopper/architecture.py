@@ -32,12 +32,11 @@ def unsupported(problem: Problem, target: Target) -> str | None:
     return None
 
 
-def _is_plain(problem: Problem) -> bool:
-    """Whether the scores need no registers besides their own."""
+def _is_plain(problem: Problem, position_biases: int = 0) -> bool:
+    """Whether the scores need no registers besides their own and those of so many position biases."""
     o, settings = problem.operands, problem.settings
-    return not (
-        o.biases or problem.table is not None or o.slopes is not None or settings.dropout_rate or settings.soft_cap
-    )
+    given = (problem.table is not None) + (o.slopes is not None)
+    return given <= position_biases and not (o.biases or settings.dropout_rate or settings.soft_cap)
 
 
 def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
@@ -45,7 +44,8 @@ def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
     choices = [(64, 128), (64, 64)] if problem.queries <= ROWS else [(128, 128), (128, 64), (64, 64)]
     # Small heads leave the softmax as the limit, and a third warpgroup hides more of its latency.
     has_long_rows = problem.settings.left is None and o.query_segments is None and o.key_lengths is None
-    if size <= 64 and problem.queries >= 2048 and has_long_rows and _is_plain(problem):
+    has_registers = _is_plain(problem, position_biases=int(o.mask is None))
+    if size <= 64 and problem.queries >= 2048 and has_long_rows and has_registers:
         choices.insert(0, (192, 128))
     return [(rows, columns) for rows, columns in choices if columns == 64 or problem.value.shape[-1] <= 128]
 
