@@ -65,7 +65,7 @@ def main() -> int:
     if not (matching := [w for w in chosen if re.search(args.pattern, w.name)]):
         sys.exit(f"No workload matches {args.pattern!r}. There are: {', '.join(w.name for w in chosen)}.")
     if args.compile_only:
-        print(counts.table(args.compile_only, [w for w in matching if w not in training.STEPS], args.processes))
+        print(counts.table(args.compile_only, matching, args.processes))
         return 0
 
     peers = args.peers if args.peers is not None else ["jax.nn-xla"] if on_cpu else list(contenders.peers())

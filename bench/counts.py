@@ -13,6 +13,7 @@ import jax
 import pallas_attn
 from bench import compiler, contenders
 from bench.report import OURS, markdown
+from bench.training import TrainingStep
 from bench.workloads import Workload
 from pallas_attn import api, plan
 
@@ -46,7 +47,7 @@ def _row(card: str, w: Workload, name: str) -> list[str]:
         f"{program.scratch_bytes / 2**20:.0f}",
         str(max((kernel.spilled_bytes for kernel in program.kernels), default="")),
         ", ".join(f"{density:.2f}" for density in leanest),
-        f"{_tiles_visited(w):.0%}" if name == OURS else "",
+        f"{_tiles_visited(w):.0%}" if name == OURS and not isinstance(w, TrainingStep) else "",
     ]
 
 

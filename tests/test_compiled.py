@@ -36,6 +36,15 @@ def test_kernels_stay_in_registers_and_in_linear_memory(card, name):
     assert program.scratch_bytes <= (1.3 * d_query + 2 * d_bias + 2**25 if w.backward else 2**24)
 
 
+def test_each_layer_reuses_the_scratch_of_the_last():
+    w, layers = WORKLOADS["relative-baseline"], 8
+    program = compiled.elsewhere(compiled.stack, w, layers)
+    assert len(program.kernels) == 2, "repeated layers are compiled once"
+    activation = 2 * w.batch * w.tokens * w.heads * w.size
+    # Each layer saves its output. A float32 dQ for each would take twice that again.
+    assert program.scratch_bytes < (layers + 8) * activation
+
+
 @pytest.mark.parametrize("axis_type", ["Explicit", "Auto"])
 def test_a_million_tokens_on_eight_h100s(axis_type):
     w = dataclasses.replace(WORKLOADS["packed"], batch=1, tokens=2**20)

@@ -31,6 +31,15 @@ def workload(card, w):
     return compiler.compile_for(card, w.step(dot_product_attention), jax.eval_shape(w.inputs))
 
 
+def stack(w, layers):
+    def attention(q, k, v, **options):
+        for _ in range(layers):
+            q = k = v = dot_product_attention(q, k, v, **options)
+        return q
+
+    return compiler.compile_for("H100", w.step(attention), jax.eval_shape(w.inputs))
+
+
 def on_eight_h100s(axis_type, w):
     """A training step's attention with its tokens split eight ways."""
     mesh = Mesh(compiler.devices("H100", 8), ("tokens",), axis_types=(AxisType[axis_type],))
