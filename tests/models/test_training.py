@@ -2,6 +2,7 @@ import functools
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -30,21 +31,29 @@ def test_outputs_and_gradients_match_the_same_model_on_flax_attention(architectu
         assert difference(ours, flax) < 1e-5
 
 
-def test_loss_falls_on_real_text_and_follows_reference_step_by_step():
+def model_and_rounding(implementation, **settings):
+    """The kernels need half precision."""
+    dtype = "float32" if implementation == "xla" else "bfloat16"
+    return new_model(implementation=implementation, dtype=dtype, **settings), float(jnp.finfo(dtype).eps)
+
+
+def test_loss_falls_on_real_text_and_follows_reference_step_by_step(native):
     rows = text.pack([text.byte_tokens(part) for part in text.paragraphs()], 64)
+    model, rounding = model_and_rounding(native, layers=1)
     ours, reference = (
-        models.train(new_model(layers=1, implementation=name), text.batches(rows, 4), 40, progress=False)[1]
-        for name in ("xla", "reference")
+        models.train(model.replace(implementation=name), text.batches(rows, 4), 40, progress=False)[1]
+        for name in (native, "reference")
     )
     assert np.mean(ours[-5:]) < ours[0] - 2
-    np.testing.assert_allclose(ours, reference, rtol=1e-4)
+    np.testing.assert_allclose(ours, reference, rtol=max(rounding, 1e-4))
 
 
-def test_a_packed_row_has_the_loss_of_its_documents_run_apart():
-    model = new_model(implementation="xla")
+def test_a_packed_row_has_the_loss_of_its_documents_run_apart(native):
+    model, rounding = model_and_rounding(native)
     apart = [models.loss(model, {"input_ids": np.array([document])}) for document in DOCUMENTS]
     predictions = [len(document) - 1 for document in DOCUMENTS]
-    np.testing.assert_allclose(models.loss(model, PACKED), np.average(apart, weights=predictions), rtol=1e-6)
+    expected = np.average(apart, weights=predictions)
+    np.testing.assert_allclose(models.loss(model, PACKED), expected, rtol=max(rounding / 8, 1e-6))
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
