@@ -10,8 +10,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
@@ -52,14 +51,18 @@ def devices(card: str, count: int = 1) -> list[Any]:
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology=f"1x1x{count}").devices
 
 
+class Loop(NamedTuple):
+    instructions: int
+    tensor_cycles: int
+    spill_accesses: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
     spilled_bytes: int
     serialised: bool  # ptxas added waits of its own between wgmma instructions.
-    loops: list[
-        tuple[int, int, int]
-    ]  # For each inner loop with wgmma: instructions, tensor-core cycles, spill accesses.
+    loops: list[Loop]  # The inner ones that multiply.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +77,12 @@ def compile_for(card: str, function: Callable[..., Any], *args: Any) -> Program:
     device = devices(card)[0]
     alone = jax.sharding.SingleDeviceSharding(device)
     args = jax.tree.map(lambda x: x if x.sharding else x.update(sharding=alone), args)
-    with (
-        tempfile.TemporaryDirectory() as dump,
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump),
-        jax.default_device(device),
-    ):
-        compiled: Any = jax.jit(function).lower(*args).compile()
+    with tempfile.TemporaryDirectory() as dump, jax.default_device(device):
+        os.environ["MOSAIC_GPU_DUMP_TO"] = dump
+        try:
+            compiled: Any = jax.jit(function).lower(*args).compile()
+        finally:
+            del os.environ["MOSAIC_GPU_DUMP_TO"]
         kernels = [_read(log) for log in sorted(Path(dump).glob("*.ptxas"))]
     return Program(kernels, compiled.memory_analysis().temp_size_in_bytes, compiled.as_text())
 
@@ -91,13 +94,15 @@ def _read(log: Path) -> Kernel:
     return Kernel(log.stem, spilled, is_serialised, list(_loops(log.with_suffix(".sass_ctrl").read_text())))
 
 
-def _loops(sass: str) -> Iterator[tuple[int, int, int]]:
-    """A loop ends in a conditional jump back to a label. Outer loops come later, and are left out."""
+def _loops(sass: str) -> Iterator[Loop]:
+    """A loop ends in a jump back to a label. Outer loops come later, and are left out."""
     last_end = 0
-    for jump in re.finditer(r"@!?U?P\d\s+BRA[^`\n]*`\((\.L_\w+)\)", sass):
+    for jump in re.finditer(r"BRA[^`\n]*`\((\.L_\w+)\)", sass):
         start = sass.find(f"{jump[1]}:", last_end, jump.start())
         body = sass[start : jump.end()] if start >= 0 else ""
-        # An m64nNk16 instruction keeps the tensor cores for N / 2 cycles.
-        if cycles := sum(int(n) // 2 for n in re.findall(r"HGMMA\.64x(\d+)", body)):
+        if "EXIT" in body:  # The slow paths of barrier waits lie past the kernel's end, and jump back into it.
+            continue
+        # An m64nNk16 wgmma keeps the tensor cores for N / 2 cycles, and an m16n8k16 mma keeps an A100's for 8.
+        if cycles := sum(int(n) // 2 for n in re.findall(r"HGMMA\.64x(\d+)", body)) + 8 * body.count("HMMA.16816"):
             last_end = jump.end()
-            yield len(re.findall(r"/\*[0-9a-f]{4,}\*/", body)), cycles, len(re.findall(r"\b(LDL|STL)\b", body))
+            yield Loop(len(re.findall(r"/\*[0-9a-f]{4,}\*/", body)), cycles, len(re.findall(r"\b(LDL|STL)\b", body)))

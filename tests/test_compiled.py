@@ -27,10 +27,10 @@ def test_kernels_stay_in_registers_and_in_linear_memory(card, name):
     assert program.kernels
     for kernel in program.kernels:
         assert not kernel.serialised
-        assert bool(kernel.loops) == (card == "H100")
+        assert kernel.loops
         # A few addresses may live on the stack; a tile of scores would be 128 bytes for each thread.
         assert kernel.spilled_bytes < 128, kernel
-        assert all(accesses <= 4 for _, _, accesses in kernel.loops), kernel
+        assert all(loop.spill_accesses <= 4 for loop in kernel.loops), kernel
     d_query = 4 * w.batch * w.tokens * w.heads * w.size
     d_bias = 4 * w.heads * w.tokens**2 * (w.bias == "learned")
     assert program.scratch_bytes <= (1.3 * d_query + 2 * d_bias + 2**25 if w.backward else 2**24)
