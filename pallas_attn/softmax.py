@@ -1,11 +1,13 @@
 """The online softmax. These functions run both inside kernels and outside."""
 
+import dataclasses
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,37 +15,38 @@ from pallas_attn.problem import Normaliser, per_token
 from pallas_attn.scores import LOWEST, Units
 
 
-class Running(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Running:
     """The state of each row after some of its tiles."""
 
     top: Array
     total: Array
-    # With one fused multiply-add for each score, the weights are relative to this rounding of
-    # `top * rate`. It is too coarse for scores far beyond 1e8, so unbounded scores go without.
-    base: Array | None
+    # Whether each score takes one fused multiply-add. The weights are then relative to `_base`, a rounding
+    # that is too coarse for scores far beyond 1e8, so unbounded scores go without.
+    fused: bool = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def start(zeros: Array, fused: bool) -> "Running":
-        return Running(zeros + LOWEST, zeros, zeros + LOWEST if fused else None)
+        return Running(zeros + LOWEST, zeros, fused)
 
     def absorb(self, scores: Array, units: Units, spread: Callable[[Array], Array]) -> tuple["Running", Array, Array]:
         """The next state, the tile's weights, and the factor by which earlier sums shrink."""
         top = jnp.maximum(self.top, scores.max(-1))
-        if self.base is None:
-            base, decay = None, jnp.exp2((self.top - top) * units.rate)
-            weights = jnp.exp2((scores - spread(top)) * units.rate)
-        else:
-            # The maximum keeps the compiler from fusing this product into the differences below.
-            base = jnp.maximum(self.base, jnp.where(top > LOWEST, top * units.rate, LOWEST))
-            decay = jnp.exp2(self.base - base)
+        if self.fused:
+            base = _base(top, units)
+            decay = jnp.exp2(_base(self.top, units) - base)
             weights = jnp.exp2(scores * units.rate - spread(base))
-        return Running(top, self.total * decay + weights.sum(-1), base), weights, decay
+        else:
+            decay = jnp.exp2((self.top - top) * units.rate)
+            weights = jnp.exp2((scores - spread(top)) * units.rate)
+        return Running(top, self.total * decay + weights.sum(-1), self.fused), weights, decay
 
     def finish(self, units: Units, sink: Any) -> tuple[Array, Normaliser]:
         """The factor that normalises the sum of weighted values, and the normaliser."""
         log_total = jnp.log2(self.total)
-        if self.base is not None:
-            log_total -= self.top * units.rate - self.base
+        if self.fused:
+            log_total -= self.top * units.rate - _base(self.top, units)
         sees = self.top > LOWEST
         factor = jnp.where(sees, 1 / self.total, 0)
         normaliser = Normaliser(self.top, jnp.where(sees, log_total, -jnp.inf))
@@ -51,6 +54,11 @@ class Running(NamedTuple):
             return factor, normaliser
         (share, _), normaliser = shares([normaliser, of_sink(sink, units)], units)
         return factor * share, normaliser
+
+
+def _base(top: Array, units: Units) -> Array:
+    """The maximum also keeps the compiler from fusing this product into a difference, which would undo its rounding."""
+    return jnp.maximum(top * units.rate, LOWEST)
 
 
 def of_sink(sink: Array, units: Units) -> Normaliser:
