@@ -83,7 +83,8 @@ def compile_for(card: str, function: Callable[..., Any], *args: Any) -> Program:
             compiled: Any = jax.jit(function).lower(*args).compile()
         finally:
             del os.environ["MOSAIC_GPU_DUMP_TO"]
-        kernels = [_read(log) for log in sorted(Path(dump).glob("*.ptxas"))]
+        logs = sorted(Path(dump).glob("*.ptxas"), key=lambda log: int(log.stem.rpartition("_")[2]))
+        kernels = [_read(log) for log in logs]  # In the order in which they were compiled: the forward pass first.
     return Program(kernels, compiled.memory_analysis().temp_size_in_bytes, compiled.as_text())
 
 

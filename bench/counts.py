@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import multiprocessing
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -18,15 +18,21 @@ from bench.workloads import Workload
 from pallas_attn import api, plan
 
 
-def _tiles_visited(w: Workload) -> float:
-    """The share of tiles of 128 by 128 that the plan does not skip."""
+def tiles_visited(w: Workload, name: str) -> list[float]:
+    """For each pass, the share of tiles of 128 by 128 that is not skipped.
 
-    def share() -> jax.Array:
+    tokamax's is worked out from the rules by which the H100 kernels of its release 0.0.13 skip.
+    """
+
+    def share(rules: Collection[str] | None) -> jax.Array:
         x = w.inputs()
-        problem = api.problem_of(x["q"], x["k"], x["v"], **w.options(x))
+        options = {rule: value for rule, value in w.options(x).items() if rules is None or rule in rules}
+        problem = api.problem_of(x["q"], x["k"], x["v"], **options)
         return plan.classify(problem, plan.Grid(w.queries, w.tokens, 128, 128, transposed=False)).touched.mean()
 
-    return float(jax.jit(share)())
+    causality = () if w.new_tokens else ("is_causal",)  # With an offset, tokamax needs a dense mask for it.
+    passes = [None, None] if name == OURS else [(*causality, "local_window_size", "key_value_seq_lengths"), causality]
+    return [float(jax.jit(share, static_argnums=0)(rules)) for rules in passes[: 1 + w.backward]]
 
 
 def _row(card: str, w: Workload, name: str) -> list[str]:
@@ -41,13 +47,14 @@ def _row(card: str, w: Workload, name: str) -> list[str]:
     except Exception as error:
         return [w.name, name, f"{error}".split("\n")[0][:60], "", "", ""]
     leanest = [min(instructions / cycles for instructions, cycles, _ in k.loops) for k in program.kernels if k.loops]
+    has_plan = (name == OURS or card == "H100") and not isinstance(w, TrainingStep)
     return [
         w.name,
         name,
         f"{program.scratch_bytes / 2**20:.0f}",
         str(max((kernel.spilled_bytes for kernel in program.kernels), default="")),
         ", ".join(f"{density:.2f}" for density in leanest),
-        f"{_tiles_visited(w):.0%}" if name == OURS and not isinstance(w, TrainingStep) else "",
+        ", ".join(f"{share:.0%}" for share in tiles_visited(w, name)) if has_plan else "",
     ]
 
 
@@ -62,6 +69,6 @@ def table(card: str, workloads: Sequence[Workload], processes: int) -> str:
         "scratch, MiB",
         "spilled bytes",
         "instructions per tensor cycle, by kernel",
-        "tiles visited",
+        "tiles visited, by pass",
     ]
     return markdown(header, body)

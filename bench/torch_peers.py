@@ -48,7 +48,7 @@ def _flex(w: Workload, t: Tensors) -> Callable[..., Any]:
         return x + t["bias"][0, h, i, j] if w.bias else x
 
     rows = w.batch if w.documents or w.padded or w.new_tokens else None
-    blocks = torch.compile(flex_attention.create_block_mask)(visible, rows, None, w.queries, w.tokens)
+    blocks = torch.compile(flex_attention.create_block_mask)(visible, rows, None, w.queries, w.tokens, t["q"].device)
     compiled = torch.compile(flex_attention.flex_attention)
     return lambda q, k, v: compiled(q, k, v, score, blocks, enable_gqa=True)
 
@@ -66,7 +66,7 @@ def prepare(w: Workload, name: str, x: Inputs) -> Prepared:
         return {"out": out} | dict(zip(w.learned, gradients, strict=True))
 
     def wait(results: Tensors) -> Tensors:
-        torch.cuda.synchronize()
+        torch.get_device_module(t["q"].device).synchronize()
         return results
 
     wait(run())  # PyTorch compiles on the first call.

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from bench import contenders, runner, training, workloads
+from bench import contenders, counts, runner, sweep, training, workloads
 from bench.measure import Entry
 from pallas_attn import dot_product_attention
 from tests.support.compare import assert_close
@@ -36,6 +36,20 @@ def test_useful_work_counts_the_visible_scores(name):
         0 * x["q"], x["k"], x["v"], **w.options(x) | {"return_residual": True}, implementation="reference"
     )
     assert w.visible_pairs() == np.exp(lse[..., 0]).round().sum()
+
+
+def test_tiles_visited_under_a_causal_window():
+    w = workloads.Workload("window", 1, 512, 1, 16, causal=True, window=(127, 0))
+    assert counts.tiles_visited(w, "pallas_attn") == [7 / 16, 7 / 16]
+    assert counts.tiles_visited(w, "tokamax") == [7 / 16, 10 / 16]
+
+
+def test_a_sweep_times_each_alternative_and_names_the_fastest():
+    (task,) = sweep.tasks([SMALL["decode-4"]])
+    results = list(runner.run([task], 1, time.monotonic() + 300, patience=120))
+    assert len({result["label"] for result in results}) == len(task.entries) > 1
+    fastest = min(results, key=lambda result: result["ms"])
+    assert f"| {fastest['label'] or 'the default'} |" in sweep.table(results)
 
 
 @dataclasses.dataclass(frozen=True)
