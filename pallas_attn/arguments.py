@@ -42,8 +42,10 @@ def _integers(name: str, x: Any) -> Any:
 
 
 def _with_rank(name: str, x: Any, target: Shape, axes: str) -> Any:
-    """Adds leading axes of size 1, having checked that `x` broadcasts to `target`."""
+    """Adds or drops leading axes of size 1, having checked that `x` broadcasts to `target`."""
     shape = (1,) * (len(target) - x.ndim) + x.shape
+    while len(shape) > len(target) and shape[0] == 1:  # `jax.nn` takes an unbatched call as a batch of one.
+        shape = shape[1:]
     if len(shape) != len(target) or any(n not in (1, m) for n, m in zip(shape, target, strict=True)):
         raise ValueError(f"{name} has shape {x.shape}, which does not broadcast to {axes} = {target}.")
     return x.reshape(shape)
@@ -54,8 +56,11 @@ def tensors(query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:
     shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"query, key and value must share a dtype, got {q.dtype}, {k.dtype} and {v.dtype}.")
-    if min(q.ndim, k.ndim, v.ndim) < 3 or not q.shape[:-3] == k.shape[:-3] == v.shape[:-3]:
+    batches = {x.shape[:-3] for x in (q, k, v)}
+    if min(q.ndim, k.ndim, v.ndim) < 3 or (len(batches) > 1 and batches != {(), (1,)}):
         raise ValueError(f"Expected [*batch, tokens, heads, size] with the same batch axes, got {shapes}.")
+    if len(batches) > 1:
+        k, v = (x.reshape(q.shape[:-3] + x.shape[-3:]) for x in (k, v))
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(f"value must have as many tokens and heads as key, got {shapes}.")
     if q.shape[-1] != k.shape[-1] or not q.shape[-1]:
@@ -116,14 +121,18 @@ def _widen(table: Array, other: Array) -> Array:
     return jnp.pad(table, [(0, 0)] * (table.ndim - 1) + [(extra, extra)], mode="edge")
 
 
-def mask(x: Any, scores: Shape) -> Array:
+def booleans(x: Any) -> Any:
     x = _array("mask", x)
     if x.dtype != bool:
         raise TypeError(
             f"mask must be boolean, with True for visible, got {x.dtype}. "
             "Pass `mask != 0` for ones and zeros, or pass an additive mask as bias."
         )
-    return jnp.asarray(_with_rank("mask", x, scores, "[*batch, heads, queries, keys]"))
+    return x
+
+
+def mask(x: Any, scores: Shape) -> Array:
+    return jnp.asarray(_with_rank("mask", booleans(x), scores, "[*batch, heads, queries, keys]"))
 
 
 def segments(ids: Any, scores: Shape) -> tuple[Array, Array]:
@@ -169,11 +178,17 @@ def per_row(name: str, x: Any, batch: Shape, least: int, most: int) -> Array:
     return jnp.asarray(x.clip(max(least, limits.min), min(most, limits.max)).astype(np.int32))[..., None, None, None]
 
 
+def _static(x: Any) -> Any:
+    """A NumPy or JAX scalar as a Python one, unless it is traced."""
+    is_known = isinstance(x, Array | np.ndarray | np.generic) and not isinstance(x, jax.core.Tracer)
+    return x.item() if is_known and not x.ndim else x
+
+
 def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
-    if not isinstance(is_causal, bool | np.bool_):
+    if not isinstance(_static(is_causal), int | None):
         raise TypeError(f"is_causal must be a Python bool (static under jit), got {is_causal!r}.")
-    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(s is None or (isinstance(s, numbers.Integral) and int(s) >= 0) for s in sides):
+    sides = tuple(map(_static, size if isinstance(size, tuple | list) else (size, size)))
+    if len(sides) != 2 or not all(s is None or (isinstance(s, int) and s >= 0) for s in sides):
         raise ValueError(
             "local_window_size must be a Python integer that is not negative, or a pair (left, right) of them "
             f"with None for an open side, got {size!r}."
@@ -187,13 +202,13 @@ def scale(x: Any, head_size: int, rank: int, dtype: Any) -> tuple[float | None, 
     if x is None:
         return head_size**-0.5, None
     x = _array("scale", x)
-    if x.shape or not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
+    if x.size != 1 or not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise ValueError(f"scale must be one real number, got {x.dtype} of shape {x.shape}.")
     if isinstance(x, Array):
         return None, x.astype(dtype).reshape((1,) * rank)
-    if not math.isfinite(x):
-        raise ValueError(f"scale must be finite, got {x}.")
-    return float(x), None
+    if not math.isfinite(number := float(x.item())):
+        raise ValueError(f"scale must be finite, got {number}.")
+    return number, None
 
 
 def soft_cap(x: Any) -> float | None:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_attn import arguments
 from pallas_attn.api import dot_product_attention
 
 
@@ -68,8 +69,9 @@ def flax_attention_fn(**options: Any) -> Callable[..., Array]:
             raise ValueError("sow_weights=True needs the attention weights, which fused attention never forms.")
         if qk_attn_weights_einsum or attn_weights_value_einsum:
             raise ValueError("A custom einsum (qk_attn_weights_einsum_cls or the like) cannot run in fused attention.")
-        inputs = mask if isinstance(mask, AttentionInputs) else AttentionInputs(mask=mask)
-        call = _combine(options, vars(inputs), bias)
+        if not isinstance(mask, AttentionInputs):  # Flax's own masks are floats, with zero for hidden.
+            mask = AttentionInputs(mask=None if mask is None else jnp.asarray(mask).astype(bool))
+        call = _combine(options, vars(mask), bias)
         call["is_causal"] = call.get("is_causal", False) or is_causal
         if dropout_rate and not deterministic:
             call |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng, "broadcast_dropout": broadcast_dropout}
@@ -85,9 +87,8 @@ def _combine(fixed: dict[str, Any], inputs: dict[str, Any], bias: Any) -> dict[s
     for name, x in inputs.items():
         if x is None or name == "bias":
             continue
-        if name == "mask":
-            # Flax's masks are floats, with zero for hidden.
-            x = jnp.logical_and(x, call["mask"]) if "mask" in call else jnp.asarray(x).astype(bool)
+        if name == "mask" and name in call:
+            x = jnp.logical_and(arguments.booleans(x), arguments.booleans(call[name]))
         elif name in call:
             raise ValueError(f"{name} was given both to flax_attention_fn and in AttentionInputs; give it once.")
         call[name] = x

@@ -41,7 +41,7 @@ def test_linen_with_a_float_mask(implementation):
     ours = layer(attention_fn=flax_attention_fn(implementation=implementation))
     assert_close(ours.apply(weights, X, mask=mask), layer().apply(weights, X, mask=mask), 2e-2)
     np.testing.assert_array_equal(
-        ours.apply(weights, X, mask=AttentionInputs(mask=mask)), ours.apply(weights, X, mask=mask)
+        ours.apply(weights, X, mask=AttentionInputs(mask=mask != 0)), ours.apply(weights, X, mask=mask)
     )
 
 
@@ -70,3 +70,10 @@ def test_what_cannot_be_honoured_is_refused():
         flax_attention_fn(causal=True)
     with pytest.raises(ValueError, match="segment_ids"):
         nnx_layer(attention_fn=flax_attention_fn(segment_ids=IDS))(X, mask=AttentionInputs(segment_ids=IDS))
+
+
+@pytest.mark.parametrize("fixed", [None, np.ones((24, 24), bool)], ids=["alone", "with another"])
+def test_an_additive_mask_is_not_read_inside_out(fixed):
+    additive = np.where(np.tri(24), 0, -np.inf)
+    with pytest.raises(TypeError, match="mask must be boolean"):
+        nnx_layer(attention_fn=flax_attention_fn(mask=fixed))(X, mask=AttentionInputs(mask=additive))

@@ -52,3 +52,20 @@ def test_it_matches_jax_nn(options):
     x = *qkv(B=2, T=20, H=4, K=2, dtype="float32"), normal(3, 1, 4, 20, 20, dtype="float32")
     got = pallas_attn.dot_product_attention(*x, implementation="reference", **options)
     assert_close(got, jax.nn.dot_product_attention(*x, **options), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"query_seq_lengths": np.int32([4]), "key_value_seq_lengths": np.int32([3])},
+        {"mask": np.tri(6, dtype=bool)[None, None], "bias": normal(3, 1, 2, 6, 6, dtype="float32")},
+        {"key": normal(4, 1, 6, 2, 8, dtype="float32")},
+        {"is_causal": 1, "scale": np.float32([0.5])},
+        {"is_causal": None, "local_window_size": (jnp.int32(2), np.int64(0))},
+    ],
+    ids=lambda arguments: ",".join(arguments),
+)
+def test_unbatched_and_loosely_typed_calls_written_for_jax_nn(arguments):
+    q, k, v = (x[0] for x in qkv(T=6, H=2, K=2, D=8, dtype="float32"))
+    call = {"query": q, "key": k, "value": v} | arguments
+    assert_close(pallas_attn.dot_product_attention(**call), jax.nn.dot_product_attention(**call), 1e-5)
