@@ -26,7 +26,7 @@ class Attention(nnx.Module):
         self.query = parts.linear(config, config.width, queries, config.attention_bias, rngs, variance)
         self.key = parts.linear(config, config.width, keys, config.attention_bias, rngs)
         self.value = parts.linear(config, config.width, keys, config.attention_bias, rngs)
-        self.out = parts.linear(config, queries, config.width, config.attention_bias, rngs)
+        self.out = parts.linear(config, queries, config.width, config.attention_bias, rngs, residual=True)
 
     def queries(self, x: Array) -> Array:
         return self._heads(self.query(x))

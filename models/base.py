@@ -91,6 +91,7 @@ class LanguageModel(Model):
     ) -> tuple[Array, Cache]:
         """Adds a prompt or a single token to each row. Returns the next token's logits, `[B, vocab]`, and the cache."""
         tokens, layout = inputs.tokens_and_layout(self.config, input_ids, attention_mask, None)
+        cache.check_suits(self.config, len(self.decoder.blocks))
         layout = cache.place(layout)
         inputs.check_positions(self.config, layout.positions)
         run = self.decode(tokens, layout, cache, memory)

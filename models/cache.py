@@ -6,7 +6,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from models import inputs
 from models.config import Config
@@ -55,6 +55,12 @@ class Cache:
     def capacity(self) -> int:
         return self.layers[0].key.shape[1]
 
+    def check_suits(self, config: Config, layers: int) -> None:
+        key = self.layers[0].key
+        has = len(self.layers), *key.shape[2:], key.dtype.name
+        if has != (needs := (layers, config.key_heads, config.head_size, config.dtype.name)):
+            raise ValueError(f"The cache has (layers, key heads, head size, dtype) = {has}; this model needs {needs}.")
+
     def place(self, layout: Layout) -> Layout:
         """Moves new tokens to the end of what each row holds."""
         if layout.positions.shape[0] != self.lengths.shape[0]:
@@ -78,8 +84,4 @@ def _check_room(lengths: Array, capacity: int) -> None:
         if (longest := np.asarray(lengths).max()) > capacity:
             raise ValueError(f"The cache overflows: a row needs {longest} slots and its capacity is {capacity}.")
 
-    if inputs.known(lengths):
-        check(lengths)
-    else:
-        # The branch keeps a step that fits from calling back into Python.
-        lax.cond(lengths.max() > capacity, lambda: jax.debug.callback(check, lengths), lambda: None)
+    inputs.check_even_under_jit(check, lengths, lengths.max() > capacity)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import typing
 from collections.abc import Callable
 from typing import Any, Literal, Self
@@ -25,6 +26,12 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def _check_sizes(settings: Any, names: str) -> None:
+    for name in names.split():
+        if (size := getattr(settings, name)) is not None and (not isinstance(size, int) or size < 1):
+            raise ValueError(f"{type(settings).__name__}.{name} must be a positive integer, got {size!r}.")
+
+
 @dataclasses.dataclass(frozen=True)
 class Rotary:
     """Frequencies are divided by `factor`: all of them, or as in Llama 3 only those with long waves."""
@@ -32,6 +39,10 @@ class Rotary:
     theta: float = 10_000.0
     factor: float = 1.0
     blended_wavelengths: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if not all(0 < x < math.inf for x in (self.theta, self.factor, *(self.blended_wavelengths or ()))):
+            raise ValueError(f"Rotary settings must be positive and finite, got {self}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +54,9 @@ class Experts:
     encoder_layers: tuple[int, ...]
     decoder_layers: tuple[int, ...]
     router_bias: bool = False
+
+    def __post_init__(self) -> None:
+        _check_sizes(self, "count capacity")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,9 +104,13 @@ class Config:
     attention_fn: Callable[..., Array] = pallas_attn.dot_product_attention
 
     def __post_init__(self) -> None:
-        for name in ("vocab_size", "width", "mlp_width", "layers", "heads", "head_size", "key_heads"):
-            if not isinstance(size := getattr(self, name), int) or size < 1:
-                raise ValueError(f"{name} must be a positive integer, got {size!r}.")
+        _check_sizes(self, "vocab_size width mlp_width layers heads head_size kv_heads decoder_layers")
+        _check_sizes(self, "max_positions buckets max_distance")
+        for name in ("start_token", "padding_token"):
+            if (token := getattr(self, name)) is not None and not 0 <= token < self.vocab_size:
+                raise ValueError(f"{name} must be from 0 to {self.vocab_size - 1}, got {token}.")
+        if not 0 <= self.norm_epsilon < math.inf:
+            raise ValueError(f"norm_epsilon must be finite and not negative, got {self.norm_epsilon}.")
         choices = {
             "positions": typing.get_args(Positions),
             "norm": typing.get_args(Norm),
@@ -106,10 +124,10 @@ class Config:
         if self.positions == "rotary" and self.head_size % 2:
             raise ValueError(f"Rotary positions need an even head_size, got {self.head_size}.")
         for name in ("dtype", "param_dtype"):
-            # One spelling, so that equal configurations share their compiled code.
-            object.__setattr__(self, name, dtype := jnp.dtype(getattr(self, name)))
-            if not jnp.issubdtype(dtype, jnp.floating):
+            if (dtype := getattr(self, name)) is None or not jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
                 raise ValueError(f"{name} must be a float type such as float32 or bfloat16, got {dtype}.")
+            # One spelling, so that equal configurations share their compiled code.
+            object.__setattr__(self, name, jnp.dtype(dtype))
 
     @classmethod
     def t5(cls, **settings: Any) -> Self:
@@ -129,6 +147,11 @@ class Config:
     @property
     def dtypes(self) -> dict[str, Any]:
         return {"dtype": self.dtype, "param_dtype": self.param_dtype}
+
+    @property
+    def residual_dtype(self) -> jnp.dtype:
+        """Of the sums that pass from block to block. In a trained T5 they exceed float16's greatest number."""
+        return jnp.dtype(jnp.float32) if self.dtype == jnp.float16 else self.dtype
 
     @property
     def precision(self) -> jax.lax.Precision | None:

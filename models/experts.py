@@ -40,14 +40,15 @@ class SwitchMLP(nnx.Module):
             by_expert = jax.shard_map(
                 by_expert, in_specs=(PartitionSpec(), rows, rows), out_specs=rows, check_vma=False
             )
-        return (by_expert(self, x, choices) * weights[..., None]).astype(x.dtype), cache
+        y = by_expert(self, x.astype(self.config.dtype), choices)
+        return (y * weights[..., None]).astype(y.dtype), cache
 
     def _by_expert(self, x: Array, choices: Array) -> Array:
         order = jnp.argsort(choices.ravel())
         sizes = jnp.bincount(choices.ravel(), length=self.experts.count).astype(jnp.int32)
 
-        def multiply(y: Array, kernels: nnx.Param) -> Array:
-            return lax.ragged_dot(y, kernels[...].astype(y.dtype), sizes, self.config.precision)
+        def multiply(y: Array, kernels: nnx.Param, dtype: jnp.dtype) -> Array:
+            return lax.ragged_dot(y, kernels[...].astype(y.dtype), sizes, self.config.precision, dtype)
 
-        hidden = ACTIVATIONS[self.config.activation](multiply(x.reshape(-1, x.shape[-1])[order], self.ups))
-        return multiply(hidden, self.downs)[jnp.argsort(order)].reshape(x.shape)
+        hidden = ACTIVATIONS[self.config.activation](multiply(x.reshape(-1, x.shape[-1])[order], self.ups, x.dtype))
+        return multiply(hidden, self.downs, self.config.residual_dtype)[jnp.argsort(order)].reshape(x.shape)

@@ -13,7 +13,7 @@ from huggingface_hub import errors
 from models import text
 
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*config.json", "modules.json", "tokenizer.json", _INDEX]
+_SMALL_FILES = ["*config.json", "config_sentence_transformers.json", "modules.json", "tokenizer.json", _INDEX]
 
 
 class Files:

@@ -28,7 +28,7 @@ def generate(
     top_k: int | None = None,
     top_p: float = 1.0,
     key: Array | None = None,
-    end_tokens: Sequence[int] | None = None,
+    end_tokens: int | Sequence[int] | None = None,
     use_cache: bool = True,
 ) -> Array:
     """The new tokens, `[B, max_new_tokens]`, with -1 after a row's end token.
@@ -39,7 +39,7 @@ def generate(
     if not isinstance(model, Decoder | EncoderDecoder):
         raise ValueError(f"Generation needs a decoder or an encoder-decoder, got {type(model).__name__}.")
     config = model.config
-    ends = config.end_tokens if end_tokens is None else tuple(map(int, end_tokens))
+    ends = config.end_tokens if end_tokens is None else tuple(map(int, np.ravel(end_tokens)))
     plan = Search(max_new_tokens, ends, num_beams, length_penalty, temperature, top_k, top_p)
     if temperature and key is None:
         raise ValueError("Sampling needs a key, such as jax.random.key(0).")
@@ -49,7 +49,17 @@ def generate(
     _check_prompts(layout)
     inputs.check_positions(config, layout.positions + (max_new_tokens - 1))
     key = jax.random.key(0) if key is None else key
-    return _generate(model, tokens, layout.real, key, plan, Cached if use_cache else Recomputed)
+    new, finite = _generate(model, tokens, layout.real, key, plan, Cached if use_cache else Recomputed)
+    inputs.check_even_under_jit(_check_finite, finite, ~finite)
+    return new
+
+
+def _check_finite(finite: Array) -> None:
+    if not finite:
+        raise ValueError(
+            "The model's logits are not finite. Its weights are not, its dtype overflows, "
+            "or under jax.jit a token id or a position is out of range."
+        )
 
 
 def _check_prompts(layout: Layout) -> None:
@@ -66,7 +76,8 @@ def _generate(
     key: Array,
     plan: Search,
     kind: type[Cached | Recomputed],
-) -> Array:
+) -> tuple[Array, Array]:
+    """The new tokens, and whether all logits were finite: a search makes ordinary tokens of NaN."""
     memory = None
     if isinstance(model, EncoderDecoder):
         memory = model.encode(tokens, real)
@@ -74,9 +85,13 @@ def _generate(
     logits, prefix = kind.start(model, memory, tokens, real, plan.steps - 1)
     memory_of_beams = search.repeat(memory, plan.beams)
 
-    def advance(prefix: Prefix, token: Array) -> tuple[Array, Prefix]:
-        return prefix.advance(model, memory_of_beams, token)
+    def advance(state: tuple[Prefix, Array], token: Array) -> tuple[Array, tuple[Prefix, Array]]:
+        logits, prefix = state[0].advance(model, memory_of_beams, token)
+        return logits, (prefix, state[1] & jnp.isfinite(logits).all())
 
+    state = prefix, jnp.isfinite(logits).all(1)
     if plan.beams > 1:
-        return search.beams(plan, advance, logits, prefix)
-    return search.one_path(plan, advance, logits, prefix, key)
+        new, (_, finite) = search.beams(plan, advance, logits, state)
+    else:
+        new, (_, finite) = search.one_path(plan, advance, logits, state, key)
+    return new, finite.all()

@@ -1,11 +1,12 @@
 """Checks a model's arguments. Values can be checked only outside `jax.jit`; shapes and dtypes always are."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from models.config import Config
@@ -16,18 +17,36 @@ def known(*arrays: ArrayLike) -> bool:
     return not any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
-def _array(given: ArrayLike) -> Any:
+def check_even_under_jit(check: Callable[[Any], None], value: Array, is_wrong: Array) -> None:
+    """Runs `check(value)`, which raises if `is_wrong`. The branch keeps a sound step from calling back into Python."""
+    if known(value):
+        check(value)
+    else:
+        lax.cond(is_wrong, lambda: jax.debug.callback(check, value), lambda: None)
+
+
+def _array(name: str, given: Any) -> Any:
+    if isinstance(given, list | tuple) and len({np.shape(row) for row in given}) > 1:
+        raise ValueError(f"The rows of {name} differ in length. models.text.pad pads them and gives their mask.")
     return given if isinstance(given, Array) else np.asarray(given)
 
 
 def integers(name: str, given: ArrayLike, like: Array | None = None) -> Array:
-    x = _array(given)
+    """As int32. Under `jax.jit`, what does not fit becomes negative."""
+    x = _array(name, given)
     if x.ndim != 2 or not x.size or (like is not None and x.shape != like.shape):
         wanted = "[rows, tokens], neither of them zero" if like is None else f"{like.shape}, as the token ids have"
         raise ValueError(f"{name} must have shape {wanted}, got {x.shape}.")
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {x.dtype}.")
-    return jax.device_put(x.astype(np.int32))
+    narrow = x.astype(np.int32)
+    if np.can_cast(x.dtype, np.int32):
+        return jax.device_put(narrow)
+    if not known(x):
+        return jnp.where(narrow.astype(x.dtype) == x, narrow, -1)
+    if (wide := np.asarray(x)[np.asarray(x) != np.asarray(narrow)]).size:
+        raise ValueError(f"{name} must fit in int32, got {wide[0]}.")
+    return jax.device_put(narrow)
 
 
 def check_indices(name: str, x: Array, count: int, layout: Layout) -> None:
@@ -43,7 +62,7 @@ def tokens_and_layout(
     config: Config, ids: ArrayLike, mask: ArrayLike | None, segment_ids: ArrayLike | None, prefix: str = ""
 ) -> tuple[Array, Layout]:
     tokens = integers(f"{prefix}input_ids", ids)
-    segments = None if segment_ids is None else integers(f"{prefix}segment_ids", segment_ids, tokens)
+    segments = None if segment_ids is None else _segments(f"{prefix}segment_ids", segment_ids, tokens)
     layout = Layout.of(tokens, segments, None if mask is None else _mask(f"{prefix}attention_mask", mask, tokens))
     check_indices(f"{prefix}input_ids", tokens, config.vocab_size, layout)
     check_positions(config, layout.positions)
@@ -52,10 +71,20 @@ def tokens_and_layout(
     return tokens, layout
 
 
+def _segments(name: str, given: ArrayLike, tokens: Array) -> Array:
+    ids = _array(name, given)
+    segments = integers(name, ids, tokens)
+    if not (known(ids) or np.can_cast(ids.dtype, np.int32)):  # A large id would pass for padding.
+        raise TypeError(f"Under jax.jit, {name} must be int32 or narrower, got {ids.dtype}.")
+    return segments
+
+
 def _mask(name: str, given: ArrayLike, tokens: Array) -> Array:
-    mask = _array(given)
+    mask = _array(name, given)
     if known(mask) and not np.isin(mask, (0, 1)).all():
         raise ValueError(f"{name} must be 1 for tokens and 0 for padding. Documents are numbered by segment_ids.")
+    if not known(mask) and jnp.issubdtype(mask.dtype, jnp.floating):  # An additive mask would be read inside out.
+        raise TypeError(f"Under jax.jit, {name} must hold booleans or integers, 1 for tokens, got {mask.dtype}.")
     return integers(name, mask.astype(np.int32), tokens)
 
 

@@ -32,6 +32,7 @@ class Retriever:
         model, files = load(name_or_folder, **options), Files(name_or_folder)
         if not isinstance(model, Encoder):
             raise ValueError(f"Embedding and reranking need an encoder, but {files.name} is a {type(model).__name__}.")
+        _refuse_what_is_not_followed(files)
         settings = files.optional_json("sentence_bert_config.json", dict)
         limits = [inputs.longest_document(model.config), settings.get("max_seq_length")]
         tokenizer, lowercase = Tokenizer(name_or_folder), settings.get("do_lower_case", False)
@@ -66,6 +67,15 @@ class Retriever:
         if isinstance(texts, str) or not len(texts):
             raise ValueError(f"Expected a list of one or more texts, got {texts!r}.")
         return [given.lower() if self.lowercase else given for given in texts]
+
+
+def _refuse_what_is_not_followed(files: Files) -> None:
+    file = "config_sentence_transformers.json"
+    settings = files.optional_json(file, dict)
+    if prompt := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
+        raise ValueError(f"{file}: default_prompt_name is not supported. Remove it, and put {prompt!r} before texts.")
+    if settings.get("truncate_dim"):
+        raise ValueError(f"{file}: truncate_dim is not supported.")
 
 
 def _pooling(files: Files) -> str:

@@ -42,10 +42,16 @@ class Search:
     def ends(self, tokens: Array) -> Array:
         return jnp.isin(tokens, jnp.array(self.end_tokens, jnp.int32))
 
+    def merit(self, scores: Array, length: Array | int) -> Array:
+        """Ranks as `scores / length ** length_penalty` does, without its overflow."""
+        return self.length_penalty * jnp.log(jnp.float32(length)) - jnp.log(abs(scores))
+
     def choose(self, logits: Array, key: Array) -> Array:
         if not self.temperature:
             return logits.argmax(-1).astype(jnp.int32)
-        logits = logits / self.temperature
+        logits = (logits - logits.max(-1, keepdims=True)) / max(
+            self.temperature, 1e-30
+        )  # Both stay in float32's range.
         if self.top_k is None and self.top_p == 1:
             return jax.random.categorical(key, logits).astype(jnp.int32)
         best, tokens = lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))
@@ -54,7 +60,9 @@ class Search:
         return _take(tokens, chosen[:, None])[:, 0]
 
 
-def one_path(search: Search, advance: Advance, logits: Array, prefix: Any, key: Array) -> Array:
+def one_path(search: Search, advance: Advance, logits: Array, prefix: Any, key: Array) -> tuple[Array, Any]:
+    """The new tokens and the last prefix."""
+
     def going(state: tuple) -> Array:
         step, out, _ = state
         return (step < search.steps) & ~search.ends(out).any(1).all()
@@ -68,7 +76,7 @@ def one_path(search: Search, advance: Advance, logits: Array, prefix: Any, key: 
     out = jnp.full((len(logits), search.steps), UNUSED, jnp.int32)
     return lax.while_loop(
         going, grow, (1, out.at[:, 0].set(search.choose(logits, jax.random.fold_in(key, 0))), prefix)
-    )[1]
+    )[1:]
 
 
 class _Beams(NamedTuple):
@@ -77,17 +85,17 @@ class _Beams(NamedTuple):
     scores: Array  # [B, beams]: sums of log-probabilities, best first.
     parents: Array  # [B, beams]
     best: Array  # [B, steps]: the best sequence that has ended.
-    best_score: Array  # [B], after the length penalty.
+    best_score: Array  # [B]: its merit.
 
 
-def beams(search: Search, advance: Advance, logits: Array, prefix: Any) -> Array:
+def beams(search: Search, advance: Advance, logits: Array, prefix: Any) -> tuple[Array, Any]:
     """Stops when no open beam can beat the best ended one. `advance` takes a row for each beam."""
     rows, count = len(logits), search.beams
 
     def going(state: tuple[_Beams, Any]) -> Array:
         now = state[0]
         kindest_length = search.steps if search.length_penalty > 0 else now.step
-        hope = now.scores[:, 0] / jnp.float32(kindest_length) ** search.length_penalty
+        hope = search.merit(now.scores[:, 0], kindest_length)
         return (now.step < search.steps) & (hope > now.best_score).any()
 
     def grow(state: tuple[_Beams, Any]) -> tuple[_Beams, Any]:
@@ -99,7 +107,8 @@ def beams(search: Search, advance: Advance, logits: Array, prefix: Any) -> Array
     empty = jnp.full((rows, 1, search.steps), UNUSED, jnp.int32)
     zeros = jnp.zeros((rows, 1), jnp.float32)
     root = _Beams(jnp.int32(0), empty, zeros, zeros, empty[:, 0], zeros[:, 0] - jnp.inf)
-    return lax.while_loop(going, grow, (_select(search, root, logits[:, None]), repeat(prefix, count)))[0].best
+    last, prefix = lax.while_loop(going, grow, (_select(search, root, logits[:, None]), repeat(prefix, count)))
+    return last.best, prefix
 
 
 def _select(search: Search, now: _Beams, logits: Array) -> _Beams:
@@ -110,7 +119,7 @@ def _select(search: Search, now: _Beams, logits: Array) -> _Beams:
     tokens = _take(now.tokens, parents).at[..., now.step].set(token)
     ended = search.ends(token) | (now.step + 1 == search.steps)
 
-    finals = jnp.where(ended, scores / (now.step + 1.0) ** search.length_penalty, -jnp.inf)[:, : search.beams]
+    finals = jnp.where(ended, search.merit(scores, now.step + 1), -jnp.inf)[:, : search.beams]
     winner = _take(tokens, finals.argmax(1, keepdims=True))[:, 0]
     best = jnp.where((finals.max(1) > now.best_score)[:, None], winner, now.best)
 

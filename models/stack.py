@@ -63,6 +63,7 @@ class Block(nnx.Module):
 class Stack(nnx.Module):
     def __init__(self, config: Config, layers: int, rngs: nnx.Rngs, *, causal: bool, cross: bool = False) -> None:
         bias = positions.BIASES.get(config.positions)
+        self.dtype = config.dtype
         self.bias = bias(config, causal, rngs) if bias else None
         self.blocks = nnx.List([Block(config, layer, causal, cross, rngs) for layer in range(layers)])
         self.norm = None if config.post_norm else parts.norm(config, rngs)
@@ -89,4 +90,4 @@ class Stack(nnx.Module):
 
     @jax.jit
     def _finish(self, x: Array, layout: Layout) -> Array:
-        return jnp.where(layout.real[..., None], self.norm(x) if self.norm else x, 0)
+        return jnp.where(layout.real[..., None], self.norm(x) if self.norm else x, 0).astype(self.dtype)

@@ -46,5 +46,7 @@ class Tokenizer:
     def _encode(
         self, items: Sequence[str | tuple[str, ...]], truncation: tokenizers.Truncation | None
     ) -> list[tokenizers.Encoding]:
+        if isinstance(items, str):
+            raise TypeError(f"Expected a list of texts, got the string {items!r}.")
         as_text = not self._special_tokens
         return self._compiled.encode_batch(items, encode_special_tokens=as_text, padding=None, truncation=truncation)

@@ -3,17 +3,22 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
+from models import inputs
 from models.architectures import Decoder, EncoderDecoder
+from models.config import Config
 
 type Trainable = Decoder | EncoderDecoder
 type Batch = Mapping[str, Any]
@@ -66,21 +71,62 @@ def train[M: Trainable](
     progress: bool = True,
 ) -> tuple[M, list[float]]:
     """Returns a trained copy of the model and the loss at each step. Rows are split over all axes of `mesh`."""
-    if steps < 1:
-        raise ValueError(f"steps must be at least 1, got {steps}.")
+    _check_run(model, batches, steps)
     optimizer = optimizer or adamw(3e-3, steps)
     step, losses = make_step(optimizer), []
+    on_mesh: Any = functools.partial(jax.set_mesh, mesh) if mesh else contextlib.nullcontext
     # A copy, because the step uses up what it is given.
     model = jax.device_put(jax.tree.map(jnp.copy, model), mesh and NamedSharding(mesh, PartitionSpec()))
-    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+    with on_mesh():
         state = jax.jit(optimizer.init)(model)
-        bar = tqdm(itertools.islice(batches, steps), model.config.implementation, steps, disable=not progress)
+    with tqdm(itertools.islice(batches, steps), model.config.implementation, steps, disable=not progress) as bar:
         for batch in bar:
-            model, state, value = step(model, state, _split(batch, mesh) if mesh else batch)
+            batch = _checked(model.config, batch)
+            with on_mesh():
+                model, state, value = step(model, state, _split(batch, mesh) if mesh else batch)
             losses.append(value)
             # An earlier step's loss, so that the device is not left idle while the bar is drawn.
-            bar.set_postfix(loss=f"{losses[-2:][0]:.3f}", refresh=False)
+            bar.set_postfix(loss=f"{(earlier := float(losses[-2:][0])):.3f}", refresh=False)
+            if not math.isfinite(earlier):  # An optimiser may have skipped that step.
+                _check_weights(model, len(losses))
+    _check_weights(model, len(losses))
+    if len(losses) < steps:
+        warnings.warn(f"The batches ran out after {len(losses)} of {steps} steps.", stacklevel=2)
     return model, [float(value) for value in losses]
+
+
+def _check_run(model: Trainable, batches: Iterable[Batch], steps: int) -> None:
+    if not isinstance(model, Decoder | EncoderDecoder):
+        raise ValueError(f"Training needs a decoder or an encoder-decoder, got {type(model).__name__}.")
+    if model.config.param_dtype == jnp.float16:
+        raise ValueError("Weights in float16 are too coarse to train. Load the model with param_dtype='float32'.")
+    if steps < 1:
+        raise ValueError(f"steps must be at least 1, got {steps}.")
+    if isinstance(batches, Sized) and len(batches) < steps:
+        raise ValueError(f"{steps} steps need as many batches, got {len(batches)}. itertools.cycle repeats them.")
+
+
+def _checked(config: Config, batch: Batch) -> Batch:
+    """The jitted step cannot look at values. The host does, while the device is busy with the step before."""
+    if any(isinstance(x, Array) and not x.is_fully_addressable for x in batch.values()):
+        return batch
+    batch = jax.device_get(dict(batch))
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        for side in ("", "decoder_"):
+            ids, mask, segments = (batch.get(side + name) for name in ("input_ids", "attention_mask", "segment_ids"))
+            if ids is not None:
+                inputs.tokens_and_layout(config, ids, mask, segments, side)
+    return {name: np.asarray(x, np.int32) for name, x in batch.items() if x is not None}
+
+
+def _check_weights(model: Trainable, steps: int) -> None:
+    if not _is_finite(model):
+        raise ValueError(f"Training diverged: the weights are not finite after {steps} steps. Lower the learning rate.")
+
+
+@jax.jit
+def _is_finite(model: Trainable) -> Array:
+    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(model)]).all()
 
 
 def _split(batch: Batch, mesh: Mesh) -> Batch:

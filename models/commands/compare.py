@@ -19,6 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.implementation == arguments.against:
+        raise ValueError(f"--implementation and --against must differ, but both are {arguments.against}.")
     texts = options.texts(arguments)
     model = models.load(arguments.model, **options.runtime(arguments))
     documents = models.Tokenizer(arguments.model).encode(texts)

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, default=0.0, help="above 0 samples (default: 0)")
     parser.add_argument("--top-k", type=options.positive)
     parser.add_argument("--top-p", type=float, default=1.0)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=options.seed, default=0)
     parser.add_argument("--no-cache", dest="use_cache", action="store_false", help="run all tokens at every step")
     parser.add_argument(
         "--special-tokens", action="store_true", help="read <|im_start|> and the like as control tokens"

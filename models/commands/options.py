@@ -14,6 +14,17 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"must be an integer from 0 to {2**32 - 1}, got {text!r}")
+    return int(text)
+
+
+def utf8(text: str) -> str:
+    """argparse reports the error that stray bytes raise here."""
+    return text.encode().decode()
+
+
 def add_runtime(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--implementation", help="of attention, such as hopper, xla or reference (default: the fastest)"
@@ -34,7 +45,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_texts(parser: argparse.ArgumentParser, name: str) -> None:
-    parser.add_argument("texts", nargs="*", metavar=name)
+    parser.add_argument("texts", nargs="*", type=utf8, metavar=name)
     parser.add_argument("--file", help=f"UTF-8 text with one {name} on each line; blank lines are skipped")
 
 

@@ -10,7 +10,7 @@ from models.retrieval import Retriever
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("query")
+    parser.add_argument("query", type=options.utf8)
     options.add_texts(parser, "passage")
 
 

@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ]:
         parser.add_argument(f"--{name}", type=options.positive, default=default, help=f"{meaning} (default: {default})")
     parser.add_argument("--learning-rate", type=float, help="at its peak (default: 3e-3, or 3e-5 with --model)")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=options.seed, default=0)
     parser.add_argument("--against", metavar="IMPLEMENTATION", help="repeat the run with it, on one device")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loss curves, as .png, .svg or .pdf")
     options.add_runtime(parser)
@@ -75,7 +75,7 @@ def _model_and_documents(arguments: argparse.Namespace, texts: list[str]) -> tup
     model = load(arguments.model, param_dtype="float32", **options.runtime(arguments))
     if not isinstance(model, Decoder):
         raise ValueError(f"This command trains decoders, but {arguments.model} is an {type(model).__name__}.")
-    # The jitted step cannot look at its tokens.
+    # Before the run, rather than at the first long row.
     documents = Tokenizer(arguments.model).encode(texts)
     inputs.check_positions(model.config, min(arguments.length, max(map(len, documents))) - 1)
     return model, documents

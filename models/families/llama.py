@@ -4,6 +4,8 @@ from models.architectures import Decoder
 from models.config import Config, Rotary
 from models.families.family import Family, Names, Settings, under
 
+_ANY_ROPE = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+
 
 def _rotary(settings: Settings) -> Rotary:
     settings.require(rope_interleaved=False, partial_rotary_factor=1)
@@ -15,6 +17,8 @@ def _rotary(settings: Settings) -> Rotary:
         raise ValueError(f"config.json: rope_type={kind!r} is not supported; the choices are {', '.join(needs)}.")
     if missing := [name for name in needs[kind] if rope.get(name, 0.0) <= 0]:
         raise ValueError(f"config.json: rope_type={kind!r} needs a positive {missing[0]}.")
+    understood = {*needs[kind], *_ANY_ROPE}
+    rope.require(**{name: None for name in rope.values if name not in understood})
     factor, *waves = [rope.get(name, 0.0) for name in needs[kind]] or [1.0]
     trained = rope.get("original_max_position_embeddings", settings.get("max_position_embeddings", 2048))
     return Rotary(theta, factor, (trained / waves[0], trained / waves[1]) if waves else None)

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import models
 from tests.models import oracle
+from tests.models.helpers import rms_error
 
 OLD_ROPE = {"type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 
@@ -84,6 +85,14 @@ def test_a_config_saved_on_windows_gives_the_same_model(copy):
         ("llama", {"model_type": "mistral"}, "model_type='mistral'"),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         ("llama", {"rope_parameters": {"rope_type": "linear"}}, "needs a positive factor"),
+        ("llama", {"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "full_attention"),
+        ("llama", {"rope_scaling": {"factor": 8.0}}, "factor=8.0"),
+        ("llama", {"rope_parameters": {"rope_theta": 0}}, "theta=0"),
+        ("llama", {"rms_norm_eps": -1}, "norm_epsilon"),
+        ("roberta", {"pad_token_id": -5}, "padding_token"),
+        ("t5", {"decoder_start_token_id": 9999}, "start_token"),
+        ("t5", {"num_decoder_layers": 0}, "decoder_layers"),
+        ("switch", {"expert_capacity": -1}, "capacity"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"hidden_act": "mish"}, "activation 'mish'"),
@@ -138,3 +147,21 @@ def test_a_missing_or_damaged_file_is_named(copy, name, file, contents, message)
     path.unlink() if contents is None else path.write_text(contents)
     with pytest.raises((ValueError, OSError), match=message):
         models.load(path.parent)
+
+
+def test_a_default_prompt_is_not_silently_left_out(copy):
+    settings = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
+    ((folder := copy("bert")) / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match="default_prompt_name"):
+        models.Retriever.load(folder)
+
+
+@pytest.mark.parametrize("name", ["t5-gated", "switch"])
+def test_float16_survives_the_huge_sums_of_a_trained_t5(copy, name):
+    def grow(tensors):
+        return {k: x * (6e4 / abs(x).max()) if k.endswith("wo.weight") else x for k, x in tensors.items()}
+
+    folder, batch = edit_weights(copy(name), grow), oracle.padded(oracle.documents(name))
+    half, full = (models.load(folder, dtype=x, implementation="reference") for x in ("float16", "float32"))
+    assert abs(full.run(**batch)["encoder"].states[-1]).max() > np.finfo(np.float16).max
+    assert rms_error(half(**batch), full(**batch)) < 1e-2

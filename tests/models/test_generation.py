@@ -90,3 +90,27 @@ def test_sampling_depends_on_the_key_alone_and_differs_between_rows():
 def test_a_bad_request_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         models.generate(oracle.load("gpt2"), [[1, 2, 3]], **{"max_new_tokens": 2} | options)
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_logits_that_turn_nan_on_the_way_are_an_error_and_not_a_token(num_beams):
+    model = new_model(layers=1, positions="learned", max_positions=4, implementation="reference")
+    generate = functools.partial(models.generate, max_new_tokens=4, num_beams=num_beams)
+    with pytest.raises(Exception, match="logits are not finite"):
+        jax.block_until_ready(jax.jit(generate)(model, np.array([[1, 2]])))
+    with pytest.raises(ValueError, match="logits are not finite"):
+        generate(jax.tree.map(lambda x: x * np.nan, model), [[1]])
+
+
+def test_extreme_search_settings_reach_their_limits():
+    generate = functools.partial(models.generate, new_model(layers=1, implementation="reference"), [[1, 2]])
+    greedy = generate(max_new_tokens=8).tolist()
+    assert generate(max_new_tokens=8, temperature=1e-45, key=jax.random.key(0)).tolist() == greedy
+    # With no end token all beams are equally long, so the penalty changes nothing.
+    beams = [generate(max_new_tokens=8, num_beams=2, length_penalty=x).tolist() for x in (-50.0, 1.0)]
+    assert beams[0] == beams[1]
+
+
+def test_another_models_cache_is_refused():
+    with pytest.raises(ValueError, match="this model needs"):
+        new_model(layers=1).extend(new_model().init_cache(1, 8), [[1]])

@@ -116,6 +116,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
         ("embed {gpt2} text", b"", "need an encoder"),
         ("embed {bert}", b"", "No text was given"),
         ("embed {file}/gone text", b"", "is not a folder"),
+        ("compare {gpt2} text --implementation reference", b"", "must differ"),
         ("generate {bert} text", b"", "needs a decoder"),
         ("generate {gpt2} text --top-p 2", b"", "top_p must be"),
     ],

@@ -69,3 +69,26 @@ def test_batches_use_every_row_before_repeating_one():
     rows = {"input_ids": np.arange(6)[:, None]}
     drawn = np.concatenate([batch["input_ids"][:, 0] for batch in itertools.islice(text.batches(rows, 4), 3)])
     assert sorted(drawn[:6]) == sorted(drawn[6:]) == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "message"),
+    [
+        ({}, {"batches": [PACKED]}, "2 steps need as many batches, got 1"),
+        ({}, {"batches": [{"input_ids": [[1, 257]]}] * 2}, "input_ids must be from 0 to 256"),
+        ({}, {"optimizer": optax.sgd(np.inf)}, "diverged"),
+        ({"architecture": models.Encoder}, {}, "needs a decoder"),
+        ({"param_dtype": "float16"}, {}, "param_dtype='float32'"),
+    ],
+)
+def test_a_run_that_cannot_work_names_its_cause(settings, arguments, message):
+    model = new_model(**settings, layers=1, implementation="reference")
+    with pytest.raises(ValueError, match=message):
+        models.train(model, **{"batches": [{"input_ids": [[1, 2]]}] * 2, "steps": 2} | arguments)
+
+
+def test_a_stream_that_ends_early_warns_and_keeps_what_was_learned():
+    model, batch = new_model(layers=1, implementation="reference"), {"input_ids": [[1, 2]]}
+    with pytest.warns(UserWarning, match="ran out after 1 of 2 steps"):
+        trained, [loss] = models.train(model, iter([batch]), 2, optimizer=optax.sgd(0.01))
+    assert models.loss(trained, batch) < loss
