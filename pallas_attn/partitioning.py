@@ -1,11 +1,14 @@
 """Splits a pass across the devices of a mesh: by `shard_map` on Explicit axes, by XLA's partitioner on Auto axes."""
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -63,24 +66,34 @@ def on_explicit_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> Any:
         )(*jax.reshard(arguments, in_specs))
 
 
-def on_auto_axes(run: Run, arguments: tuple[Any, ...], results: Any) -> list[Array]:
-    """The same where shardings are known only once XLA has propagated them. Returns the leaves of the results."""
+def on_auto_axes(run: Run, arguments: tuple[Any, ...], results: Any, options: str) -> list[Array]:
+    """The same where shardings are known only once XLA has propagated them. Returns the leaves of the results.
+
+    JAX's persistent cache sees nothing of `run`, and would serve a causal program for a bidirectional call of the
+    same shapes. So a digest of its static `options` and of this package goes along as an unused operand.
+    """
+    digest = np.frombuffer(hashlib.blake2b(options.encode(), digest_size=16, key=_source_digest()).digest(), np.uint32)
     leaves, tree = jax.tree.flatten(arguments)
     shapes = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
 
     def flat(function: Run) -> Run:
-        return lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
+        return lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves[:-1])))
 
     def partition(mesh: Any, given: Any, _: Any) -> Any:
         layout = Layout.of(shapes[0], given[0].sharding.spec, given[1].sharding.spec, mesh.shape)
         ins, outs = (
             [NamedSharding(mesh, spec) for spec in jax.tree.leaves(layout.specs(x))] for x in (shapes, results)
         )
-        return mesh, flat(_local(run, layout, results)), outs, tuple(ins)
+        return mesh, flat(_local(run, layout, results)), outs, (*ins, NamedSharding(mesh, P()))
 
     partitioned = custom_partitioning(flat(run))
     partitioned.def_partition(partition, sharding_rule=_rule(shapes, results))
-    return partitioned(*leaves)
+    return partitioned(*leaves, digest)
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    return hashlib.blake2b(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))).digest()
 
 
 def _rule(arguments: tuple[Any, ...], results: Any) -> str:
@@ -92,4 +105,5 @@ def _rule(arguments: tuple[Any, ...], results: Any) -> str:
     def factors(spec: P) -> str:
         return " ".join(name or f"u{next(unrelated)}" for name in spec)
 
-    return " -> ".join(", ".join(map(factors, jax.tree.leaves(names.specs(side)))) for side in (arguments, results))
+    ins, outs = (", ".join(map(factors, jax.tree.leaves(names.specs(side)))) for side in (arguments, results))
+    return f"{ins}, digest -> {outs}"

@@ -125,7 +125,7 @@ def _lower_whole(ctx: Any, *leaves: Any, call: Call) -> Any:
 
     def partitioned(*leaves: Array) -> list[Array]:
         run = functools.partial(_bind, share_p, call.wanted)
-        return partitioning.on_auto_axes(run, call.arguments.unflatten(leaves), call.results(leaves))
+        return partitioning.on_auto_axes(run, call.arguments.unflatten(leaves), call.results(leaves), repr(call))
 
     return mlir.lower_fun(partitioned)(ctx, *leaves)
 

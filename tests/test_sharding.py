@@ -126,3 +126,8 @@ def test_two_hosts_match_one_device(pytestconfig):
     finally:
         for host in hosts:
             host.kill()
+
+
+def test_the_persistent_cache_tells_calls_with_other_options_apart(tmp_path, pytestconfig):
+    subprocess.run([sys.executable, "-m", "tests.support.cached", tmp_path], cwd=pytestconfig.rootpath, check=True)
+    assert len(list(tmp_path.glob("jit_attend-*"))) == 3
