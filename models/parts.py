@@ -1,5 +1,7 @@
 """Flax's layers, set up from a configuration."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 from jax import Array
@@ -23,7 +25,7 @@ def linear(
 
 
 def norm(config: Config, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
-    dtypes = config.dtypes | {"dtype": config.residual_dtype}  # Flax rounds a norm's input to this.
+    dtypes: dict[str, Any] = config.dtypes | {"dtype": config.residual_dtype}  # Flax rounds a norm's input to this.
     if config.norm == "rms":
         return nnx.RMSNorm(config.width, epsilon=config.norm_epsilon, rngs=rngs, **dtypes)
     # The fast variance cancels badly on the few huge activations that trained models have.

@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 
 from pallas_attn import arguments, dispatch, vjp
 from pallas_attn.biases import Bias
-from pallas_attn.problem import Operands, Problem, Settings
+from pallas_attn.problem import Operands, Problem, Settings, accumulator_for
 from pallas_attn.target import Target
+from pallas_attn.tracing import usual_rules
 from pallas_attn.tuning import Tuning
 from pallas_attn.visibility import FAR
 
@@ -22,6 +23,7 @@ type Window = int | tuple[int | None, int | None]
 type Biases = Bias | tuple[Bias, ...]
 
 
+@usual_rules()
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -79,6 +81,7 @@ def dot_product_attention(
         `[*B, T, H, Dv]` in the dtype of the inputs, and the log-sum-exp if `return_residual` is set.
     """
     out, lse = vjp.attend(_problem(**locals()), return_residual)
+    out = out.astype(jnp.result_type(*jax.tree.leaves(query)))
     return (out, lse) if return_residual else out
 
 
@@ -87,7 +90,7 @@ def _problem(**given: Any) -> Problem:
     *batch, queries, heads, head_size = query.shape
     keys = key.shape[-3]
     scores = (*batch, heads, queries, keys)
-    accumulator = jnp.promote_types(query.dtype, jnp.float32)
+    accumulator = accumulator_for(query.dtype)
 
     def optional(name: str, check: Any, *more: Any) -> Any:
         return None if given[name] is None else check(name, given[name], *more)
@@ -130,6 +133,7 @@ def _problem(**given: Any) -> Problem:
     return Problem(query, key, value, table, operands, settings)
 
 
+@usual_rules()
 def problem_of(*args: Any, **options: Any) -> Problem:
     """What `dot_product_attention` makes of these arguments."""
     bound = inspect.signature(dot_product_attention).bind(*args, **options)
@@ -152,6 +156,7 @@ def choose_implementation(*args: Any, **options: Any) -> dispatch.Choice:
     return dispatch.choose(jax.eval_shape(build, arrays), Target.of())
 
 
+@usual_rules()
 def merge_attention(outputs: Sequence[ArrayLike], residuals: Sequence[ArrayLike]) -> tuple[Array, Array]:
     """Joins results for the same queries over disjoint sets of keys into the result over all of them.
 

@@ -56,6 +56,8 @@ def tensors(query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:
     shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"query, key and value must share a dtype, got {q.dtype}, {k.dtype} and {v.dtype}.")
+    if any(map(jax.export.is_symbolic_dim, (*q.shape, *k.shape, *v.shape))):
+        raise ValueError(f"Tiles are chosen for each shape, so no size may be symbolic, got {shapes}.")
     batches = {x.shape[:-3] for x in (q, k, v)}
     if min(q.ndim, k.ndim, v.ndim) < 3 or (len(batches) > 1 and batches != {(), (1,)}):
         raise ValueError(f"Expected [*batch, tokens, heads, size] with the same batch axes, got {shapes}.")
@@ -67,6 +69,8 @@ def tensors(query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:
         raise ValueError(f"query and key must have the same, positive head size, got {shapes}.")
     if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
         raise ValueError(f"The {k.shape[-2]} key heads must divide the {q.shape[-2]} query heads, got {shapes}.")
+    if q.dtype.itemsize == 1:  # The weights of a long row would round to zero in 8 bits.
+        q, k, v = (x.astype(jnp.bfloat16) for x in (q, k, v))
     return q, k, v
 
 

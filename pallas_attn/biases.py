@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from pallas_attn.problem import accumulator_for
+from pallas_attn.tracing import usual_rules
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,7 @@ class RelativeBias:
     table: ArrayLike
 
     @classmethod
+    @usual_rules()
     def t5(cls, embedding: ArrayLike, *, bidirectional: bool, max_distance: int = 128) -> "RelativeBias":
         """T5's bucketed bias, differentiable back to its `[buckets, heads]` embedding.
 
@@ -45,7 +49,7 @@ class RelativeBias:
         if embedding.ndim != 2:
             raise ValueError(f"embedding must have shape [buckets, heads], got {embedding.shape}.")
         buckets = _t5_buckets(embedding.shape[0], bidirectional, max_distance)
-        wide = embedding.astype(jnp.promote_types(embedding.dtype, jnp.float32))
+        wide = embedding.astype(accumulator_for(embedding.dtype))
         # A gather's gradient is a scatter, which a GPU adds up in no fixed order.
         chosen = buckets == np.arange(embedding.shape[0])[:, None]
         return cls(jnp.where(chosen[:, None], wide[..., None], 0).sum(0))

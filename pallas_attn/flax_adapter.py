@@ -11,6 +11,7 @@ from jax import Array
 
 from pallas_attn import arguments
 from pallas_attn.api import dot_product_attention
+from pallas_attn.tracing import usual_rules
 
 
 @jax.tree_util.register_dataclass
@@ -81,6 +82,7 @@ def flax_attention_fn(**options: Any) -> Callable[..., Array]:
     return attention_fn
 
 
+@usual_rules()
 def _combine(fixed: dict[str, Any], inputs: dict[str, Any], bias: Any) -> dict[str, Any]:
     """Biases add up and masks intersect. Anything else may be given only once."""
     call = {name: x for name, x in fixed.items() if x is not None}

@@ -19,6 +19,7 @@ from jax.sharding import NamedSharding
 
 from pallas_attn import dispatch, partitioning, reverse_only
 from pallas_attn.problem import Gradients, Normaliser, Problem, Upstream, Wanted
+from pallas_attn.tracing import usual_rules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +109,7 @@ def _batch(primitive: Primitive, leaves: Sequence[Array], axes: Sequence[int | N
     return results, [0] * len(results)
 
 
+@usual_rules()
 def _lower_share(ctx: Any, *leaves: Any, call: Call) -> Any:
     (platform,) = ctx.platforms or ctx.module_context.platforms
     # A back end has no collectives, so it need not track which of its arrays vary across a `shard_map`.

@@ -94,7 +94,7 @@ class Problem:
 
     @property
     def accumulator(self) -> jnp.dtype:
-        return jnp.promote_types(self.query.dtype, jnp.float32)
+        return accumulator_for(self.query.dtype)
 
     def with_operands(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, operands=dataclasses.replace(self.operands, **changes))
@@ -139,6 +139,10 @@ class Gradients(NamedTuple):
     slopes: Any = None
     table: Any = None
     scale: Any = None
+
+
+def accumulator_for(dtype: Any) -> jnp.dtype:
+    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
 def sum_to(x: Array, shape: Sequence[int]) -> Array:

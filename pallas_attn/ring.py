@@ -13,6 +13,7 @@ from pallas_attn import softmax
 from pallas_attn.layout import Axes, Layout
 from pallas_attn.problem import Gradients, Index, Normaliser, Problem, Upstream, zeros_after
 from pallas_attn.scores import Units
+from pallas_attn.tracing import usual_rules
 
 type Result = tuple[Array, Normaliser]
 
@@ -96,6 +97,7 @@ class Share:
         return body(self.steps - 1, self.block(self.steps - 1, cargo), carry)
 
 
+@usual_rules()
 def forward(run: Callable[[Problem], Result], layout: Layout, problem: Problem) -> Result:
     share, units, sinks = Share(problem, layout), Units.of(problem), problem.operands.sinks
     if not layout.keys:
@@ -112,6 +114,7 @@ def forward(run: Callable[[Problem], Result], layout: Layout, problem: Problem) 
     return result[0].astype(problem.query.dtype), result[1]
 
 
+@usual_rules()
 def backward(
     run: Callable[[Problem, Upstream, Array], Gradients],
     layout: Layout,

@@ -12,8 +12,20 @@ from jax.custom_derivatives import SymbolicZero
 
 from pallas_attn import partitioning, passes, reverse_only, softmax
 from pallas_attn.backends import reference
-from pallas_attn.problem import Normaliser, Operands, Problem, Upstream, Wanted, is_empty, per_query, per_token, sum_to
+from pallas_attn.problem import (
+    Normaliser,
+    Operands,
+    Problem,
+    Upstream,
+    Wanted,
+    accumulator_for,
+    is_empty,
+    per_query,
+    per_token,
+    sum_to,
+)
 from pallas_attn.scores import Units
+from pallas_attn.tracing import usual_rules
 
 RESIDUAL_NAME = "pallas_attn"
 
@@ -44,6 +56,7 @@ class _Perturbed:
     names: frozenset[str]
 
 
+@usual_rules()
 def _forward(primals: Any, with_lse: bool) -> tuple[tuple[Array, Any], Any]:
     problem = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     operands = primals.operands
@@ -56,6 +69,7 @@ def _forward(primals: Any, with_lse: bool) -> tuple[tuple[Array, Any], Any]:
     return (out, _lse(problem, normaliser) if with_lse else None), (problem, out, normaliser, perturbed)
 
 
+@usual_rules()
 def _backward(_: bool, saved: Any, cotangents: Any) -> tuple[Problem]:
     problem, out, normaliser, perturbed = saved
     operands, accumulator = problem.operands, problem.accumulator
@@ -93,7 +107,7 @@ def _like(primal: Any, gradient: Array | None) -> Any:
         return None
     gradient = sum_to(gradient, primal.shape)
     if shared := passes.varying_axes(gradient) - passes.varying_axes(primal):
-        gradient = lax.psum(gradient.astype(jnp.promote_types(gradient.dtype, jnp.float32)), tuple(sorted(shared)))
+        gradient = lax.psum(gradient.astype(accumulator_for(gradient.dtype)), tuple(sorted(shared)))
     return gradient.astype(primal.dtype)
 
 

@@ -39,6 +39,14 @@ def test_float16(implementation):
     check(implementation, *qkv(dtype="float16"), bias=normal(3, 136, 136, dtype="float16"))
 
 
+def test_8_bit_floats_are_computed_in_bfloat16():
+    q, k, v = qkv(T=2048, dtype="float8_e4m3fn")
+    out, pull = jax.vjp(lambda v: pallas_attn.dot_product_attention(np.zeros_like(q), k, v), v)
+    (d_value,) = pull(jnp.ones_like(out))
+    assert out.dtype == d_value.dtype == v.dtype
+    np.testing.assert_array_equal(d_value.astype(np.float32), 1)  # Each of its 2048 terms is zero in 8 bits.
+
+
 def test_float32_is_accurate_to_float32():
     check("xla", *qkv(T=600, H=2, dtype="float32"), bias=normal(3, 600, 600, dtype="float32"), is_causal=True)
 

@@ -131,3 +131,12 @@ def test_two_hosts_match_one_device(pytestconfig):
 def test_the_persistent_cache_tells_calls_with_other_options_apart(tmp_path, pytestconfig):
     subprocess.run([sys.executable, "-m", "tests.support.cached", tmp_path], cwd=pytestconfig.rootpath, check=True)
     assert len(list(tmp_path.glob("jit_attend-*"))) == 3
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=lambda t: t.name)
+def test_a_users_strict_promotion_rules_do_not_reach_inside(axis_type):
+    query, key, *heads = LAYOUTS["ring and heads"]
+    x, options = case(EVERYTHING, *heads, dtype="bfloat16")
+    step = with_gradients(lambda x: attend(x, **options))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert "collective-permute" in step.lower(placed(x, mesh_of(axis_type), query, key)).compile().as_text()

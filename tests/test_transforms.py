@@ -108,3 +108,15 @@ def test_export_for_a_gpu_and_a_cpu_at_once():
     exported = jax.export.export(jax.jit(f), platforms=("cpu", "cuda"))(*x)
     assert "mosaic_gpu" in exported.mlir_module()
     assert_close(exported.call(*x), f(*x), 1e-2)
+
+
+def test_the_kernels_lower_under_a_users_strictest_settings():
+    step = jax.jit(jax.grad(functools.partial(loss, implementation=None)))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.checking_leaks():
+        assert "mosaic_gpu" in step.trace(*inputs()).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_symbolic_shape_is_refused():
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 16, 2, 16"), jnp.float32)
+    with pytest.raises(ValueError, match="symbolic"):
+        jax.eval_shape(dot_product_attention, like, like, like)
