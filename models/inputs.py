@@ -1,4 +1,4 @@
-"""Checks a model's arguments. Values can be checked only outside `jax.jit`; shapes and dtypes always are."""
+"""Checks a model's arguments: their shapes and dtypes always, and most values only outside `jax.jit`."""
 
 from collections.abc import Callable
 from typing import Any

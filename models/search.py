@@ -49,9 +49,8 @@ class Search:
     def choose(self, logits: Array, key: Array) -> Array:
         if not self.temperature:
             return logits.argmax(-1).astype(jnp.int32)
-        logits = (logits - logits.max(-1, keepdims=True)) / max(
-            self.temperature, 1e-30
-        )  # Both stay in float32's range.
+        # However cold, the best token's logit stays finite.
+        logits = (logits - logits.max(-1, keepdims=True)) / max(self.temperature, 1e-30)
         if self.top_k is None and self.top_p == 1:
             return jax.random.categorical(key, logits).astype(jnp.int32)
         best, tokens = lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))

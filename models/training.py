@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.extend.backend import backends
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
@@ -111,7 +112,7 @@ def _checked(config: Config, batch: Batch) -> Batch:
     if any(isinstance(x, Array) and not x.is_fully_addressable for x in batch.values()):
         return batch
     batch = jax.device_get(dict(batch))
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with jax.default_device("cpu" if "cpu" in backends() else None):  # JAX_PLATFORMS=cuda leaves the CPU out.
         for side in ("", "decoder_"):
             ids, mask, segments = (batch.get(side + name) for name in ("input_ids", "attention_mask", "segment_ids"))
             if ids is not None:

@@ -81,7 +81,7 @@ def dot_product_attention(
         `[*B, T, H, Dv]` in the dtype of the inputs, and the log-sum-exp if `return_residual` is set.
     """
     out, lse = vjp.attend(_problem(**locals()), return_residual)
-    out = out.astype(jnp.result_type(*jax.tree.leaves(query)))
+    out = out.astype(jnp.result_type(*jax.tree.leaves(query)))  # 8-bit floats were widened.
     return (out, lse) if return_residual else out
 
 

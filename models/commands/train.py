@@ -75,8 +75,8 @@ def _model_and_documents(arguments: argparse.Namespace, texts: list[str]) -> tup
     model = load(arguments.model, param_dtype="float32", **options.runtime(arguments))
     if not isinstance(model, Decoder):
         raise ValueError(f"This command trains decoders, but {arguments.model} is an {type(model).__name__}.")
-    # Before the run, rather than at the first long row.
     documents = Tokenizer(arguments.model).encode(texts)
+    # Before the run, rather than at the first long row.
     inputs.check_positions(model.config, min(arguments.length, max(map(len, documents))) - 1)
     return model, documents
 
