@@ -81,6 +81,9 @@ class _RowTile:
         first, second = shared.first.at(n)["tensor"], shared.second.at(n)["tensor"]
         shared.first.wait(n)
         shared.second.wait(n)
+        if self.scratch.exchange is not None:
+            # Early, because from JAX 0.12.2 a wait between making dS and storing it causes spills.
+            self.scratch.exchange.acquire(n)
         step, residents = worker.step(job, n, partial), worker.residents(self.item)
 
         def differentiate(products: Ref, d_weights: Ref) -> tuple[Array | None, Sums]:
@@ -115,12 +118,12 @@ class _RowTile:
     def _keys_and_queries(self, step: Step, n: Array, d_products: Array, exchange: Ring) -> None:
         """This warpgroup's half of dQ, from the dSᵀ of both. It is stored under the matmul for dK."""
         index, shared, first_query = self.worker.index, self.worker.shared, step.column
-        d_scores, filled = exchange.acquire(n)
+        d_scores = exchange.at(n)
         if exchange.slots.shape[0] == 1:  # A constant address's descriptors would be hoisted into registers and spill.
             d_scores = exchange.slots.at[lax.optimization_barrier((exchange.slot(n), n))[0]]
         d_scores[span(index * ROWS, ROWS)] = d_products
         plgpu.commit_smem()
-        plgpu.barrier_arrive(filled)
+        plgpu.barrier_arrive(exchange.filled.at[exchange.slot(n)])
         query, key = shared.first.at(n)["tensor"], shared.resident.at(self.item)["tensors"][0]
         start: Index = 0
         if query.shape[0] == ROWS:
