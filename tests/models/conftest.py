@@ -8,6 +8,18 @@ import tokenizers
 
 from tests.models import oracle
 
+# The one test that takes a model through the kernels in a quick run.
+QUICK_ON_KERNELS = "test_starcoders_scale_is_right_in_every_layer_and_in_the_loss_in_bfloat16"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    """Downloads are slow, and so are the kernels, which compile for seconds at each new shape."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    on_kernels = any(parameters.get(name, "xla") != "xla" for name in ("implementation", "native", "kernel"))
+    if item.get_closest_marker("download") or (on_kernels and item.originalname != QUICK_ON_KERNELS):
+        item.add_marker(pytest.mark.slow)
+
 
 @functools.cache
 def why_unavailable(name):

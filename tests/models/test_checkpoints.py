@@ -157,6 +157,7 @@ def test_a_default_prompt_is_not_silently_left_out(copy):
 
 
 @pytest.mark.parametrize("name", ["t5-gated", "switch"])
+@pytest.mark.slow
 def test_float16_survives_the_huge_sums_of_a_trained_t5(copy, name):
     def grow(tensors):
         return {k: x * (6e4 / abs(x).max()) if k.endswith("wo.weight") else x for k, x in tensors.items()}

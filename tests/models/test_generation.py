@@ -102,6 +102,7 @@ def test_logits_that_turn_nan_on_the_way_are_an_error_and_not_a_token(num_beams)
         generate(jax.tree.map(lambda x: x * np.nan, model), [[1]])
 
 
+@pytest.mark.slow
 def test_extreme_search_settings_reach_their_limits():
     generate = functools.partial(models.generate, new_model(layers=1, implementation="reference"), [[1, 2]])
     greedy = generate(max_new_tokens=8).tolist()

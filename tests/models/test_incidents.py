@@ -158,6 +158,7 @@ def test_a_bias_from_a_learned_network_and_its_gradient_match_at_odd_lengths(run
 
 
 @pytest.mark.parametrize("positions", ["t5", "fire"])
+@pytest.mark.slow
 def test_training_with_a_learned_bias_follows_reference(runtime, positions):
     if positions == "t5":
         # A Switch encoder only in float32: in bfloat16 rounding reroutes tokens, under dense attention too.

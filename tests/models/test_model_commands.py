@@ -72,6 +72,7 @@ def test_compare_finds_the_first_layer_with_a_wrong_scale():
     assert next(name for name, x in differences.items() if x > 1e-4) == "decoder layer 1"
 
 
+@pytest.mark.slow
 def test_train_needs_no_files_or_network_and_plots_both_curves(tmp_path, capsys, monkeypatch):
     plot = tmp_path / "loss.svg"
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)
@@ -86,6 +87,7 @@ def test_train_needs_no_files_or_network_and_plots_both_curves(tmp_path, capsys,
     assert all(f"<!-- {name} -->" in plot.read_text() for name in ("xla", "reference"))
 
 
+@pytest.mark.slow
 def test_train_fine_tunes_a_checkpoint_on_the_users_text(copy, capsys):
     (path := (folder := copy("llama")) / "notes.txt").write_text(PROSE, encoding="utf-8")
     out = printed(capsys, *SMALL_RUN, path, "--model", folder, "--learning-rate=1e-2", *FLOAT32)

@@ -19,6 +19,7 @@ PACKED = text.pack(DOCUMENTS, 45, whole=True)
 
 
 @pytest.mark.parametrize("architecture", [models.Encoder, models.Decoder])
+@pytest.mark.slow
 def test_outputs_and_gradients_match_the_same_model_on_flax_attention(architecture):
     model = new_model(architecture, implementation="xla")
 
@@ -57,6 +58,7 @@ def test_a_packed_row_has_the_loss_of_its_documents_run_apart(native):
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.slow
 def test_training_over_a_mesh_equals_training_on_one_device():
     experts = models.Experts(3, 8, (), (0,))
     model = new_model(layers=1, positions="t5", experts=experts, implementation="xla")
