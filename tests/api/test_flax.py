@@ -1,6 +1,7 @@
 """The adapter inside Flax's layers, against the same layers with Flax's own attention."""
 
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
-from pallas_attn import AttentionInputs, flax_attention_fn
+from pallas_attn import ALiBi, AttentionInputs, RelativeBias, flax_attention_fn
 from tests.support.compare import assert_close, normal, runs
 
 X = normal(0, 2, 24, 32)
@@ -52,6 +53,99 @@ def test_decoding_from_the_layers_cache_matches_the_causal_pass():
     assert_close(jnp.concatenate(steps, 1), nnx_layer(dtype=jnp.float32)(X[:, :6], is_causal=True), 1e-5)
 
 
+POSITIONAL = {
+    "causal": {"is_causal": True},
+    "window": {"local_window_size": (2, 0)},
+    "alibi": {"bias": ALiBi(np.float32([1, 0.25]))},
+    "relative": {"bias": RelativeBias(normal(2, 2, 7, dtype="float32"))},
+}
+STEPS, CAPACITY = 7, 12
+# The first row is padded in front, and the second behind its prompt, so some tokens do not see themselves.
+IS_REAL = np.array([[0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 1, 1, 1, 1, 1, 1, 1]], bool)
+
+
+def dense_attention_fn(attention_fn, local_window_size=(STEPS, 0), bias=None, is_causal=True):
+    """Flax's own attention, with the rules as one dense bias."""
+    distance = np.arange(STEPS) - np.arange(STEPS)[:, None]
+    dense = np.zeros((1, 2, STEPS, STEPS), np.float32)
+    if isinstance(bias, ALiBi):
+        dense -= bias.slopes[:, None, None] * abs(distance)
+    if isinstance(bias, RelativeBias):
+        dense += bias.table[:, 3 + distance.clip(-3, 3)]
+    return functools.partial(
+        attention_fn, bias=np.where((distance <= 0) & (distance >= -local_window_size[0]), dense, -1e9)
+    )
+
+
+@pytest.mark.parametrize("name", POSITIONAL)
+def test_nnx_decodes_with_positions_from_a_partly_filled_cache(name):
+    attention_fn = flax_attention_fn(**POSITIONAL[name], query_offset="last_visible", implementation="reference")
+    layer = nnx_layer(attention_fn=attention_fn, dtype=jnp.float32)
+    layer.init_cache((2, CAPACITY, 32))
+    step = nnx.jit(lambda layer, x: layer(x, mask=IS_REAL[:, None, None], decode=True))
+    got = jnp.concatenate([step(layer, X[:, i : i + 1]) for i in range(STEPS)], 1)
+
+    theirs = nnx_layer(
+        attention_fn=dense_attention_fn(nnx.dot_product_attention, **POSITIONAL[name]), dtype=jnp.float32
+    )
+    want = theirs(X[:, :STEPS], mask=IS_REAL[:, None, None, :STEPS])
+    assert_close(got[0, 1:], want[0, 1:], 1e-5)  # The first row's first token sees nothing.
+    assert_close(got[1], want[1], 1e-5)
+
+
+def test_one_linen_layer_trains_and_decodes_with_a_window():
+    layer = functools.partial(linen.MultiHeadDotProductAttention, 2)
+    ours = functools.partial(layer, attention_fn=flax_attention_fn(**POSITIONAL["window"], query_offset="last_visible"))
+    variables = jax.jit(ours(decode=True).init)(jax.random.key(0), X[:, :CAPACITY])
+
+    def step(cache, x):
+        y, changed = ours(decode=True).apply(variables | cache, x[:, None], mutable="cache")
+        return changed, y[:, 0]
+
+    _, steps = jax.lax.scan(step, {"cache": variables["cache"]}, X[:, :STEPS].swapaxes(0, 1))
+    theirs = layer(attention_fn=dense_attention_fn(linen.dot_product_attention, **POSITIONAL["window"]))
+    want = jax.jit(theirs.apply)(variables, X[:, :STEPS])
+    assert_close(steps.swapaxes(0, 1), want, 1e-5)
+    assert_close(jax.jit(ours().apply)(variables, X[:, :STEPS]), want, 1e-5)
+
+
+@pytest.mark.parametrize("name", POSITIONAL)
+def test_a_position_is_not_guessed_while_decoding(name):
+    layer = nnx_layer(attention_fn=flax_attention_fn(**POSITIONAL[name]))
+    layer.init_cache((2, CAPACITY, 32), jnp.bfloat16)
+    with pytest.raises(ValueError, match="query_offset='last_visible'"):
+        layer(X[:, :1], decode=True)
+
+
+def test_attention_inputs_while_decoding_get_advice():
+    layer, inputs = nnx_layer(attention_fn=flax_attention_fn()), AttentionInputs(bias=ALiBi.standard(2))
+    layer.init_cache((2, CAPACITY, 32), jnp.bfloat16)
+    with pytest.raises(TypeError, match=r"decode=True.*flax_attention_fn"):
+        layer(X[:, :1], mask=inputs, decode=True)
+    assert not hasattr(inputs, "ndim")
+
+
+def test_layers_built_alike_trace_once_and_survive_pickling():
+    def layer(slope, window=3):
+        return nnx_layer(attention_fn=flax_attention_fn(bias=ALiBi(jnp.full(2, slope)), local_window_size=window))
+
+    traced = []
+    run = jax.jit(lambda layer: traced.append(layer.attention_fn))
+    for alike in (layer(1.0), layer(1.0), pickle.loads(pickle.dumps(layer(1.0)))):
+        run(alike)
+    assert len(traced) == 1
+    run(layer(2.0))
+    run(layer(1.0, window=4))
+    assert len(traced) == 3
+
+
+def test_traced_options_are_equal_only_to_themselves():
+    def compare(a, b):
+        assert flax_attention_fn(sinks=a) == flax_attention_fn(sinks=a) != flax_attention_fn(sinks=b)
+
+    jax.eval_shape(compare, np.ones(2), np.ones(2))
+
+
 def test_dropout_follows_the_layer():
     layer = nnx_layer(attention_fn=flax_attention_fn(), dropout_rate=0.5, broadcast_dropout=True)
     twins = jnp.stack([X[0], X[0]])
@@ -68,6 +162,8 @@ def test_what_cannot_be_honoured_is_refused():
         nnx_layer(attention_fn=flax_attention_fn())(X, sow_weights=True)
     with pytest.raises(TypeError, match="causal"):
         flax_attention_fn(causal=True)
+    with pytest.raises(ValueError, match="last_visible"):
+        flax_attention_fn(query_offset="last")
     with pytest.raises(ValueError, match="segment_ids"):
         nnx_layer(attention_fn=flax_attention_fn(segment_ids=IDS))(X, mask=AttentionInputs(segment_ids=IDS))
 
