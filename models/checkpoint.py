@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from models import families
+from models.base import LanguageModel
 from models.config import Config
-from models.families.family import Family, Fused, Settings
+from models.families.family import Family, Fused, end_tokens
 from models.files import Files
 
 _HEAD = "lm_head"
@@ -27,7 +28,7 @@ def load(
     It computes in `dtype` and keeps its weights in `param_dtype`, by default the same. Train with float32 weights.
     """
     files = Files(name_or_folder)
-    settings = Settings(files.json("config.json", dict))
+    settings = files.settings("config.json")
     family = families.identify(settings)
     config = dataclasses.replace(
         family.config(settings),
@@ -35,7 +36,8 @@ def load(
         param_dtype=dtype if param_dtype is None else param_dtype,
         implementation=implementation,
     )
-    if ends := Settings(files.optional_json("generation_config.json", dict)).end_tokens():
+    generates = issubclass(family.model, LanguageModel)
+    if generates and (ends := end_tokens(files.optional_settings("generation_config.json"))):
         config = dataclasses.replace(config, end_tokens=ends)
     return assemble(family, config, files.tensors())
 
@@ -117,4 +119,6 @@ class _Reader:
         x, stored = self.tensors[name], shape[::-1] if transposed else shape
         if x.shape != stored or not jnp.issubdtype(x.dtype, jnp.floating):
             raise ValueError(f"The weight {name} is {x.dtype} {x.shape}, but config.json implies floats {stored}.")
+        if not (largest := float(abs(x).max())) <= float(jnp.finfo(self.config.param_dtype).max):
+            raise ValueError(f"The weight {name} holds {largest}, which is not finite in {self.config.param_dtype}.")
         return x.T if transposed else x

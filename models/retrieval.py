@@ -12,19 +12,17 @@ from models import inputs, text
 from models.architectures import Encoder
 from models.checkpoint import load
 from models.files import Files
+from models.recipe import Recipe
 from models.tokenizer import Tokenizer
 
 _ROWS = 16
-_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Retriever:
     model: Encoder
     tokenizer: Tokenizer
-    max_tokens: int
-    pooling: str = "mean"
-    lowercase: bool = False
+    recipe: Recipe
 
     @classmethod
     def load(cls, name_or_folder: str | Path, **options: Any) -> Self:
@@ -32,17 +30,19 @@ class Retriever:
         model, files = load(name_or_folder, **options), Files(name_or_folder)
         if not isinstance(model, Encoder):
             raise ValueError(f"Embedding and reranking need an encoder, but {files.name} is a {type(model).__name__}.")
-        _refuse_what_is_not_followed(files)
-        settings = files.optional_json("sentence_bert_config.json", dict)
-        limits = [inputs.longest_document(model.config), settings.get("max_seq_length")]
-        tokenizer, lowercase = Tokenizer(name_or_folder), settings.get("do_lower_case", False)
-        return cls(model, tokenizer, min(filter(None, limits)), _pooling(files), lowercase)
+        recipe = Recipe.read(files, inputs.longest_document(model.config) or model.config.max_positions)
+        return cls(model=model, tokenizer=Tokenizer(name_or_folder), recipe=recipe)
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
-        """Unit vectors, `[texts, width]`."""
-        states = self._states(self._prepared(texts))
-        vectors = np.stack([x[0] if self.pooling == "cls" else x.mean(0) for x in states])
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        """`[texts, width]`: unit vectors, unless the checkpoint's similarity depends on their lengths."""
+        vectors = np.stack([_pool(x, self.recipe.pooling) for x in self._states(self._prepared(texts))])
+        return _finite(_unit(vectors) if self.recipe.normalize else vectors)
+
+    def similarity(self, vector: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """Of one vector from `embed` to each of several, as the checkpoint ranks them. Higher is more alike."""
+        if order := {"manhattan": 1, "euclidean": 2}.get(self.recipe.similarity):
+            return -np.linalg.norm(others - vector, order, axis=-1)
+        return others @ vector
 
     def score(self, query: str, passages: Sequence[str]) -> np.ndarray:
         """Each passage's logit of being relevant."""
@@ -50,11 +50,11 @@ class Retriever:
             raise ValueError(f"Reranking needs a ...ForSequenceClassification model with one label; this has {labels}.")
         pairs = list(itertools.product(self._prepared([query]), self._prepared(passages)))
         firsts = np.stack([x[0] for x in self._states(pairs)])
-        return np.asarray(self.model.classify(firsts))[:, 0]
+        return _finite(np.asarray(self.model.classify(firsts))[:, 0])
 
     def _states(self, items: Sequence[str | tuple[str, str]]) -> Iterator[np.ndarray]:
         """Each item's last hidden states, in order."""
-        encodings = self.tokenizer.encode_within(items, self.max_tokens)
+        encodings = self.tokenizer.encode_within(items, self.recipe.max_tokens)
         length = 1 << (max(128, *map(len, encodings)) - 1).bit_length()  # Few lengths, so few compilations.
         rows = text.pack([encoding.ids for encoding in encodings], length, whole=True)
         rows["token_type_ids"] = text.pack([x.type_ids for x in encodings], length, whole=True)["input_ids"]
@@ -66,28 +66,20 @@ class Retriever:
     def _prepared(self, texts: Sequence[str]) -> list[str]:
         if isinstance(texts, str) or not len(texts):
             raise ValueError(f"Expected a list of one or more texts, got {texts!r}.")
-        return [given.lower() if self.lowercase else given for given in texts]
+        return [given.lower() if self.recipe.lowercase else given for given in texts]
 
 
-def _refuse_what_is_not_followed(files: Files) -> None:
-    file = "config_sentence_transformers.json"
-    settings = files.optional_json(file, dict)
-    if prompt := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
-        raise ValueError(f"{file}: default_prompt_name is not supported. Remove it, and put {prompt!r} before texts.")
-    if settings.get("truncate_dim"):
-        raise ValueError(f"{file}: truncate_dim is not supported.")
+def _pool(hidden: np.ndarray, pooling: str) -> np.ndarray:
+    return hidden[0] if pooling == "cls" else hidden.mean(0)
 
 
-def _pooling(files: Files) -> str:
-    pooling = "mean"
-    for module in files.optional_json("modules.json", list):
-        kind = module["type"].rpartition(".")[2]
-        if kind not in ("Transformer", "Pooling", "Normalize"):
-            raise ValueError(f"modules.json: the module {module['type']} is not supported.")
-        if kind == "Pooling":
-            settings = files.json(f"{module['path']}/config.json", dict)
-            flags = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "_mode_" in key and on]
-            pooling = settings.get("pooling_mode") or "+".join(_POOLINGS.get(flag, flag) for flag in flags)
-    if pooling not in _POOLINGS.values():
-        raise ValueError(f"Pooling by {pooling!r} is not supported; the choices are cls and mean.")
-    return pooling
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    """A vector of zeros stays as it is."""
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
+    return (vectors / np.where(lengths, lengths, 1)).astype(np.float32)
+
+
+def _finite(results: np.ndarray) -> np.ndarray:
+    if not np.isfinite(results).all():
+        raise ValueError("The model's outputs are not finite: its weights are not, or its dtype overflows.")
+    return results

@@ -17,7 +17,8 @@ class Tokenizer:
     """Reads "[SEP]" or "</s>" in a text as ordinary characters, unless `special_tokens` is set."""
 
     def __init__(self, name_or_folder: str | Path, *, special_tokens: bool = False) -> None:
-        source = text.read(Files(name_or_folder).path("tokenizer.json"))
+        self._files = Files(name_or_folder)
+        source = text.read(self._files.path("tokenizer.json"))
         try:
             self._compiled = tokenizers.Tokenizer.from_str(source).compile()
         except ValueError as error:
@@ -35,7 +36,10 @@ class Tokenizer:
         encodings = self._encode(items, None)
         if cut := sum(len(encoding) > limit for encoding in encodings):
             warnings.warn(f"{cut} of {len(items)} texts were cut to the model's {limit} tokens.", stacklevel=2)
-            return self._encode(items, tokenizers.Truncation(limit))
+            side = self._files.optional_settings("tokenizer_config.json").get("truncation_side", "right")
+            encodings = self._encode(
+                items, tokenizers.Truncation(limit, direction="left" if side == "left" else "right")
+            )
         return encodings
 
     def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:

@@ -10,14 +10,15 @@ from models.retrieval import Retriever
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_texts(parser, "text")
-    parser.add_argument("--similarity", action="store_true", help="print the cosine of every pair in place of vectors")
+    parser.add_argument("--similarity", action="store_true", help="print the similarity of every pair instead")
 
 
 def run(arguments: argparse.Namespace) -> None:
     texts = options.texts(arguments)
-    vectors = Retriever.load(arguments.model, **options.runtime(arguments)).embed(texts)
+    retriever = Retriever.load(arguments.model, **options.runtime(arguments))
+    vectors = retriever.embed(texts)
     for text, vector in zip(texts, vectors, strict=True):
         if arguments.similarity:
-            print(*(f"{cosine:6.3f}" for cosine in vectors @ vector), "", text)
+            print(*(f"{x:z6.3f}" for x in retriever.similarity(vector, vectors)), "", text)
         else:
             print(json.dumps({"text": text, "embedding": [float(str(x)) for x in vector]}, ensure_ascii=False))

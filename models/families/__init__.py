@@ -2,7 +2,8 @@
 
 from models.architectures import Decoder
 from models.families import bert, bloom, gpt, llama, t5
-from models.families.family import Family, Settings
+from models.families.family import Family, architecture
+from models.settings import Settings
 
 FAMILIES = {
     "bert": bert.BERT,
@@ -20,14 +21,14 @@ FAMILIES = {
 def identify(settings: Settings) -> Family:
     if (family := FAMILIES.get(kind := settings.get("model_type", ""))) is None:
         raise ValueError(f"config.json: model_type={kind!r} is not supported; the choices are {', '.join(FAMILIES)}.")
-    if settings.architecture not in (None, *family.architectures):
+    if architecture(settings) not in ("", *family.architectures):
         choices = ", ".join(family.architectures)
         raise ValueError(
-            f"config.json: architecture {settings.architecture} is not supported; the choices are {choices}."
+            f"config.json: architecture {architecture(settings)} is not supported; the choices are {choices}."
         )
     # `auto_map` means that the checkpoint brings code of its own.
-    settings.require(auto_map={}, quantization_config=None, pruned_heads={}, add_cross_attention=False)
-    settings.require(is_causal=family.model is Decoder)
+    settings.allow_only(auto_map={}, quantization_config=None, pruned_heads={}, add_cross_attention=False)
+    settings.allow_only(is_causal=family.model is Decoder)
     if family.model is not Decoder:
-        settings.require(is_decoder=False)
+        settings.allow_only(is_decoder=False)
     return family

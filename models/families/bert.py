@@ -4,15 +4,16 @@ import dataclasses
 
 from models.architectures import Encoder
 from models.config import Config
-from models.families.family import Family, Names, Settings, under
+from models.families.family import Family, Names, architecture, split_width, under
+from models.settings import Settings
 
 
 def _config(settings: Settings, vocab_size: int = 30522) -> Config:
-    settings.require(position_embedding_type="absolute")
+    settings.allow_only(position_embedding_type="absolute")
     labels = len(settings.get("id2label", {})) or settings.get("num_labels", 2)
     return Config(
         vocab_size=settings.get("vocab_size", vocab_size),
-        **settings.heads(settings.get("hidden_size", 768), "num_attention_heads", 12),
+        **split_width(settings.get("hidden_size", 768), settings.get("num_attention_heads", 12)),
         mlp_width=settings.get("intermediate_size", 3072),
         layers=settings.get("num_hidden_layers", 12),
         positions="learned",
@@ -26,7 +27,7 @@ def _config(settings: Settings, vocab_size: int = 30522) -> Config:
         norm_epsilon=settings.get("layer_norm_eps", 1e-12),
         post_norm=True,
         embedding_norm=True,
-        labels=labels if (settings.architecture or "").endswith("ForSequenceClassification") else 0,
+        labels=labels if architecture(settings).endswith("ForSequenceClassification") else 0,
     )
 
 

@@ -2,19 +2,20 @@
 
 from models.architectures import Decoder
 from models.config import Config
-from models.families.family import Family, Names, Settings, fused, under
+from models.families.family import Family, Names, end_tokens, fused, split_width, under
+from models.settings import Settings
 
 
 def _config(settings: Settings) -> Config:
-    settings.require(apply_residual_connection_post_layernorm=False)
+    settings.allow_only(apply_residual_connection_post_layernorm=False)
     if settings.get("pretraining_tp", 1) > 1:
-        settings.require(slow_but_exact=False)  # With it, transformers leaves out two biases in each block.
-    width = settings.get("n_embed hidden_size", 64)
+        settings.allow_only(slow_but_exact=False)  # With it, transformers leaves out two biases in each block.
+    width = settings.get(("n_embed", "hidden_size"), 64)
     return Config(
         vocab_size=settings.get("vocab_size", 250880),
-        **settings.heads(width, "num_attention_heads n_head", 8),
+        **split_width(width, settings.get(("num_attention_heads", "n_head"), 8)),
         mlp_width=4 * width,
-        layers=settings.get("num_hidden_layers n_layer", 2),
+        layers=settings.get(("num_hidden_layers", "n_layer"), 2),
         positions="alibi",
         attention_bias=True,
         mlp_bias=True,
@@ -24,7 +25,7 @@ def _config(settings: Settings) -> Config:
         norm_epsilon=settings.get("layer_norm_epsilon", 1e-5),
         embedding_norm=True,
         tied=settings.get("tie_word_embeddings", True),
-        end_tokens=settings.end_tokens(2),
+        end_tokens=end_tokens(settings, 2),
     )
 
 

@@ -1,49 +1,39 @@
-"""A family is a way to read `config.json` and a mapping of weight names."""
+"""A family is a way to read `config.json` and a mapping of weight names.
+
+Each default is that of transformers, which leaves defaults out of older files.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypedDict
 
 from models.base import Model
 from models.config import Config
+from models.settings import Settings
 
 
-class Settings:
-    """A `config.json`. Each default is that of transformers, which leaves defaults out of older files."""
+class Sizes(TypedDict):
+    width: int
+    heads: int
+    head_size: int
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = values
 
-    def get[T](self, names: str, default: T) -> T:
-        """The first of several spellings that is set. It must be of the same kind as the default."""
-        for name in names.split():
-            if (value := self.values.get(name)) is not None:
-                if type(value) is not type(default) and (type(value), type(default)) != (int, float):
-                    raise ValueError(f"config.json: {name} must be of type {type(default).__name__}, got {value!r}.")
-                return value
+def split_width(width: int, heads: int) -> Sizes:
+    if heads < 1 or width % heads:
+        raise ValueError(f"config.json: {heads} heads do not divide the width {width}.")
+    return Sizes(width=width, heads=heads, head_size=width // heads)
+
+
+def end_tokens(settings: Settings, *default: int) -> tuple[int, ...]:
+    if "eos_token_id" not in settings.values:
         return default
+    if type(token := settings.values["eos_token_id"]) is int:
+        return (token,)
+    return tuple(settings.list_of("eos_token_id", int))
 
-    def require(self, **supported: Any) -> None:
-        for name, only in supported.items():
-            if (value := self.values.get(name)) not in (None, only):
-                raise ValueError(f"config.json: {name}={value!r} is not supported.")
 
-    def heads(self, width: int, names: str, default: int) -> dict[str, Any]:
-        heads = self.get(names, default)
-        if heads < 1 or width % heads:
-            raise ValueError(f"config.json: {heads} heads do not divide the width {width}.")
-        return {"width": width, "heads": heads, "head_size": width // heads}
-
-    def end_tokens(self, *default: int) -> tuple[int, ...]:
-        given = self.values.get("eos_token_id", list(default))
-        ids = [] if given is None else given if isinstance(given, list) else [given]
-        if not all(isinstance(token, int) for token in ids):
-            raise ValueError(f"eos_token_id must be an integer or a list of them, got {given!r}.")
-        return tuple(ids)
-
-    @property
-    def architecture(self) -> str | None:
-        return next(iter(self.get("architectures", [])), None)
+def architecture(settings: Settings) -> str:
+    return next(iter(settings.list_of("architectures", str)), "")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,18 +4,19 @@ import dataclasses
 
 from models.architectures import Decoder
 from models.config import Config
-from models.families.family import Family, Names, Settings, fused, under
+from models.families.family import Family, Names, end_tokens, fused, split_width, under
+from models.settings import Settings
 
 
 def _config(settings: Settings, activation: str) -> Config:
-    width = settings.get("hidden_size n_embd", 768)
+    width = settings.get(("hidden_size", "n_embd"), 768)
     return Config(
         vocab_size=settings.get("vocab_size", 50257),
-        **settings.heads(width, "num_attention_heads n_head", 12),
+        **split_width(width, settings.get(("num_attention_heads", "n_head"), 12)),
         mlp_width=settings.get("n_inner", 4 * width),
-        layers=settings.get("num_hidden_layers n_layer", 12),
+        layers=settings.get(("num_hidden_layers", "n_layer"), 12),
         positions="learned",
-        max_positions=settings.get("max_position_embeddings n_positions", 1024),
+        max_positions=settings.get(("max_position_embeddings", "n_positions"), 1024),
         scale_scores=settings.get("scale_attn_weights", True),
         attention_bias=True,
         mlp_bias=True,
@@ -24,7 +25,7 @@ def _config(settings: Settings, activation: str) -> Config:
         norm="layer",
         norm_epsilon=settings.get("layer_norm_epsilon", 1e-5),
         tied=settings.get("tie_word_embeddings", True),
-        end_tokens=settings.end_tokens(50256),
+        end_tokens=end_tokens(settings, 50256),
     )
 
 

@@ -2,31 +2,35 @@
 
 from models.architectures import Decoder
 from models.config import Config, Rotary
-from models.families.family import Family, Names, Settings, under
+from models.families.family import Family, Names, end_tokens, split_width, under
+from models.settings import Settings
 
 _ANY_ROPE = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 
 
 def _rotary(settings: Settings) -> Rotary:
-    settings.require(rope_interleaved=False, partial_rotary_factor=1)
-    rope = Settings(settings.get("rope_scaling", {}) or settings.get("rope_parameters", {}))
-    rope.require(partial_rotary_factor=1)
-    theta, kind = rope.get("rope_theta", settings.get("rope_theta", 10_000.0)), rope.get("rope_type type", "default")
+    settings.allow_only(rope_interleaved=False, partial_rotary_factor=1)
+    rope = settings.section("rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters")
+    rope.allow_only(partial_rotary_factor=1)
+    theta, kind = (
+        rope.get("rope_theta", settings.get("rope_theta", 10_000.0)),
+        rope.get(("rope_type", "type"), "default"),
+    )
     needs = {"default": (), "linear": ("factor",), "llama3": ("factor", "high_freq_factor", "low_freq_factor")}
     if kind not in needs:
         raise ValueError(f"config.json: rope_type={kind!r} is not supported; the choices are {', '.join(needs)}.")
     if missing := [name for name in needs[kind] if rope.get(name, 0.0) <= 0]:
         raise ValueError(f"config.json: rope_type={kind!r} needs a positive {missing[0]}.")
     understood = {*needs[kind], *_ANY_ROPE}
-    rope.require(**{name: None for name in rope.values if name not in understood})
+    rope.allow_only(**{name: None for name in rope.values if name not in understood})
     factor, *waves = [rope.get(name, 0.0) for name in needs[kind]] or [1.0]
     trained = rope.get("original_max_position_embeddings", settings.get("max_position_embeddings", 2048))
     return Rotary(theta, factor, (trained / waves[0], trained / waves[1]) if waves else None)
 
 
 def _config(settings: Settings) -> Config:
-    settings.require(sliding_window=None)
-    sizes = settings.heads(settings.get("hidden_size", 4096), "num_attention_heads", 32)
+    settings.allow_only(sliding_window=None)
+    sizes = split_width(settings.get("hidden_size", 4096), settings.get("num_attention_heads", 32))
     sizes["head_size"] = settings.get("head_dim", sizes["head_size"])
     return Config(
         vocab_size=settings.get("vocab_size", 32000),
@@ -40,7 +44,7 @@ def _config(settings: Settings) -> Config:
         activation=settings.get("hidden_act", "silu"),
         norm_epsilon=settings.get("rms_norm_eps", 1e-6),
         tied=settings.get("tie_word_embeddings", False),
-        end_tokens=settings.end_tokens(2),
+        end_tokens=end_tokens(settings, 2),
     )
 
 

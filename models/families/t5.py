@@ -5,23 +5,24 @@ from typing import Any
 
 from models.architectures import EncoderDecoder
 from models.config import Config, Experts
-from models.families.family import Family, Names, Settings, under
+from models.families.family import Family, Names, end_tokens, under
+from models.settings import Settings
 
 
 def _shared(settings: Settings, width: int, layers: int, heads: int) -> dict[str, Any]:
     return {
         "vocab_size": settings.get("vocab_size", 32128),
-        "width": settings.get("hidden_size d_model", width),
+        "width": settings.get(("hidden_size", "d_model"), width),
         "mlp_width": settings.get("d_ff", 2048),
-        "layers": settings.get("num_hidden_layers num_layers", layers),
-        "heads": settings.get("num_attention_heads num_heads", heads),
+        "layers": settings.get(("num_hidden_layers", "num_layers"), layers),
+        "heads": settings.get(("num_attention_heads", "num_heads"), heads),
         "head_size": settings.get("d_kv", 64),
         "buckets": settings.get("relative_attention_num_buckets", 32),
         "max_distance": settings.get("relative_attention_max_distance", 128),
         "norm_epsilon": settings.get("layer_norm_epsilon", 1e-6),
         "tied": settings.get("tie_word_embeddings", True),
-        "start_token": settings.get("decoder_start_token_id pad_token_id", 0),
-        "end_tokens": settings.end_tokens(1),
+        "start_token": settings.get(("decoder_start_token_id", "pad_token_id"), 0),
+        "end_tokens": end_tokens(settings, 1),
     }
 
 
@@ -43,7 +44,7 @@ def _sparse_layers(settings: Settings, side: str, layers: int) -> tuple[int, ...
 
 
 def _switch_config(settings: Settings) -> Config:
-    settings.require(router_dtype="float32")
+    settings.allow_only(router_dtype="float32")
     shared = _shared(settings, 768, 12, 12)
     decoder_layers = settings.get(
         "num_decoder_layers", shared["layers"] if "num_decoder_layers" in settings.values else 12

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import models
 from models import checkpoint, comparison, families, text, training
-from models.families.family import Settings
+from models.settings import Settings
 from tests.models.helpers import flax_attention
 
 FOLDER = Path(__file__).parent / "fixtures"

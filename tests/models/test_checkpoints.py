@@ -166,3 +166,39 @@ def test_float16_survives_the_huge_sums_of_a_trained_t5(copy, name):
     half, full = (models.load(folder, dtype=x, implementation="reference") for x in ("float16", "float32"))
     assert abs(full.run(**batch)["encoder"].states[-1]).max() > np.finfo(np.float16).max
     assert rms_error(half(**batch), full(**batch)) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("value", "stored", "dtype", "message"),
+    [
+        (np.nan, "bfloat16", "float32", "holds nan"),
+        (-np.inf, "float32", "float32", "holds inf"),
+        (1e5, "float32", "float16", "holds 100000.0, which is not finite in float16"),
+        (1, "float8_e4m3fn", "float32", "is F8_E4M3"),
+        (1, "float8_e5m2", "float32", "is F8_E5M2"),
+    ],
+)
+def test_a_weight_that_cannot_be_computed_with_is_named(copy, value, stored, dtype, message):
+    def spoil(tensors):
+        weight = tensors["classifier.weight"].astype(stored)
+        weight[0, 3] = value
+        return tensors | {"classifier.weight": weight}
+
+    with pytest.raises(ValueError, match=f"classifier.weight {message}"):
+        models.load(edit_weights(copy("bert"), spoil), dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "message"),
+    [
+        ("model.safetensors.index.json", {"weight_map": []}, "weight_map must be of type dict"),
+        ("model.safetensors.index.json", {"weight_map": {"norm": 1}}, "norm must be of type str"),
+        ("model.safetensors.index.json", {"weight_map": {"norm": "../other.safetensors"}}, "outside it"),
+        ("generation_config.json", {"eos_token_id": "2"}, "generation_config.json: eos_token_id must be"),
+        ("config.json", {"model_type": "llama", "architectures": [{}]}, "architectures must be a list of str"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_named_with_its_file(copy, file, contents, message):
+    ((folder := copy("llama")) / file).write_text(json.dumps(contents))
+    with pytest.raises(ValueError, match=message):
+        models.load(folder)
