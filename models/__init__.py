@@ -1,13 +1,14 @@
 """Flax NNX transformers on `pallas_attn`, which load Hugging Face checkpoints."""
 
-from models.architectures import Decoder, Encoder, EncoderDecoder
-from models.checkpoint import load
-from models.comparison import compare
-from models.config import Config, Experts, Rotary
-from models.generation import generate
-from models.retrieval import Retriever
-from models.tokenizer import Tokenizer
-from models.training import loss, make_step, train
+from . import text
+from .architectures import Decoder, Encoder, EncoderDecoder
+from .comparison import compare
+from .config import Config, Experts, Rotary
+from .generation import generate
+from .hub.loading import load
+from .hub.tokenizer import Tokenizer
+from .retrieval import Retriever
+from .training import loss, make_step, train
 
 __all__ = [
     "Config",
@@ -23,5 +24,6 @@ __all__ = [
     "load",
     "loss",
     "make_step",
+    "text",
     "train",
 ]

@@ -1,5 +1,5 @@
 import sys
 
-from models.commands import main
+from .commands import main
 
 sys.exit(main(sys.argv[1:]))

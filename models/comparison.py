@@ -1,21 +1,18 @@
 """Where two models that should agree begin to differ."""
 
-from typing import Any
-
 import numpy as np
+from jax.typing import ArrayLike
 
-from models.architectures import Decoder, Encoder, EncoderDecoder
-from models.base import LanguageModel
-
-type AnyModel = Encoder | Decoder | EncoderDecoder
+from .architectures import Architecture
+from .architectures.base import LanguageModel
 
 
-def layer_outputs(model: AnyModel, **batch: Any) -> dict[str, np.ndarray]:
+def layer_outputs(model: Architecture, **batch: ArrayLike) -> dict[str, np.ndarray]:
     """What each layer makes of the real tokens, as `[tokens, features]`, in the order of the computation."""
     outputs: dict[str, np.ndarray] = {}
     for side, run in model.run(**batch).items():
-        stages = {"embeddings": run.states[0], **{f"layer {i}": x for i, x in enumerate(run.states[1:])}}
-        stages["output"] = run.hidden
+        blocks = {f"layer {i}": x for i, x in enumerate(run.states)}
+        stages = {"embeddings": run.embedded, **blocks, "output": run.hidden}
         if side == "decoder" and isinstance(model, LanguageModel):
             stages["logits"] = model.logits(run.hidden)
         real = np.asarray(run.layout.real)
@@ -23,7 +20,7 @@ def layer_outputs(model: AnyModel, **batch: Any) -> dict[str, np.ndarray]:
     return outputs
 
 
-def compare(model: AnyModel, baseline: AnyModel, **batch: Any) -> dict[str, float]:
+def compare(model: Architecture, baseline: Architecture, **batch: ArrayLike) -> dict[str, float]:
     """For each layer, the largest error of any token as a share of that token's largest value in the baseline.
 
     Token by token, because trained models keep huge values in a few tokens, which would hide the others.

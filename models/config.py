@@ -5,11 +5,12 @@ import functools
 import math
 import typing
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 import pallas_attn
 
@@ -26,8 +27,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _check_sizes(settings: Any, names: str) -> None:
-    for name in names.split():
+def _check_sizes(settings: object, *names: str) -> None:
+    for name in names:
         if (size := getattr(settings, name)) is not None and (not isinstance(size, int) or size < 1):
             raise ValueError(f"{type(settings).__name__}.{name} must be a positive integer, got {size!r}.")
 
@@ -56,7 +57,7 @@ class Experts:
     router_bias: bool = False
 
     def __post_init__(self) -> None:
-        _check_sizes(self, "count capacity")
+        _check_sizes(self, "count", "capacity")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,14 +99,14 @@ class Config:
     start_token: int = 0
     end_tokens: tuple[int, ...] = ()
 
-    dtype: Any = jnp.float32
-    param_dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
+    param_dtype: DTypeLike = jnp.float32
     implementation: str | None = None
     attention_fn: Callable[..., Array] = pallas_attn.dot_product_attention
 
     def __post_init__(self) -> None:
-        _check_sizes(self, "vocab_size width mlp_width layers heads head_size kv_heads decoder_layers")
-        _check_sizes(self, "max_positions buckets max_distance")
+        _check_sizes(self, "vocab_size", "width", "mlp_width", "layers", "heads", "head_size", "kv_heads")
+        _check_sizes(self, "decoder_layers", "max_positions", "buckets", "max_distance")
         for name in ("start_token", "padding_token"):
             if (token := getattr(self, name)) is not None and not 0 <= token < self.vocab_size:
                 raise ValueError(f"{name} must be from 0 to {self.vocab_size - 1}, got {token}.")
@@ -130,28 +131,20 @@ class Config:
             object.__setattr__(self, name, jnp.dtype(dtype))
 
     @classmethod
-    def t5(cls, **settings: Any) -> Self:
-        t5: dict[str, Any] = {
-            "positions": "t5",
-            "scale_scores": False,
-            "activation": "relu",
-            "gated": False,
-            "scale_output": True,
-        }
-        return cls(**t5 | settings)
+    def t5[**P](cls: Callable[P, "Config"], *args: P.args, **settings: P.kwargs) -> "Config":
+        """The constructor, with other defaults."""
+        t5 = {"positions": "t5", "scale_scores": False, "activation": "relu", "gated": False, "scale_output": True}
+        construct: Callable[..., Config] = cls
+        return construct(*args, **t5 | settings)
 
     @property
     def key_heads(self) -> int:
         return self.heads if self.kv_heads is None else self.kv_heads
 
     @property
-    def dtypes(self) -> dict[str, Any]:
-        return {"dtype": self.dtype, "param_dtype": self.param_dtype}
-
-    @property
     def residual_dtype(self) -> jnp.dtype:
         """Of the sums that pass from block to block. In a trained T5 they exceed float16's greatest number."""
-        return jnp.dtype(jnp.float32) if self.dtype == jnp.float16 else self.dtype
+        return jnp.dtype(jnp.float32 if self.dtype == jnp.float16 else self.dtype)
 
     @property
     def precision(self) -> jax.lax.Precision | None:

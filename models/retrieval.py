@@ -4,16 +4,16 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, Unpack
 
 import numpy as np
 
-from models import inputs, text
-from models.architectures import Encoder
-from models.checkpoint import load
-from models.files import Files
-from models.recipe import Recipe
-from models.tokenizer import Tokenizer
+from . import text
+from .architectures import Encoder, inputs
+from .hub.files import Files
+from .hub.loading import LoadOptions, load
+from .hub.recipe import Recipe
+from .hub.tokenizer import Tokenizer
 
 _ROWS = 16
 
@@ -25,7 +25,7 @@ class Retriever:
     recipe: Recipe
 
     @classmethod
-    def load(cls, name_or_folder: str | Path, **options: Any) -> Self:
+    def load(cls, name_or_folder: str | Path, **options: Unpack[LoadOptions]) -> Self:
         """Takes the options of `models.load`, and follows the checkpoint's sentence-transformers files."""
         model, files = load(name_or_folder, **options), Files(name_or_folder)
         if not isinstance(model, Encoder):

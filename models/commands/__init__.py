@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from models.commands import compare, embed, generate, rerank, train
+from . import compare, embed, generate, rerank, train
 
 COMMANDS = {"embed": embed, "rerank": rerank, "generate": generate, "train": train, "compare": compare}
 
@@ -13,7 +13,8 @@ COMMANDS = {"embed": embed, "rerank": rerank, "generate": generate, "train": tra
 def _parse(argv: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
     """Two parsers, because argparse's subcommands cannot take options between their texts."""
     summary = "\n".join(f"  {name:<10}{command.__doc__}" for name, command in COMMANDS.items())
-    top = argparse.ArgumentParser("python -m models", epilog=summary, formatter_class=argparse.RawTextHelpFormatter)
+    program = f"python -m {__name__.rpartition('.')[0]}"  # The folder may have been copied under another name.
+    top = argparse.ArgumentParser(program, epilog=summary, formatter_class=argparse.RawTextHelpFormatter)
     top.add_argument("command", choices=COMMANDS)
     name = top.parse_args(argv[:1]).command
     parser = argparse.ArgumentParser(f"{top.prog} {name}", description=COMMANDS[name].__doc__)

@@ -4,9 +4,12 @@ import argparse
 
 import jax.numpy as jnp
 
-import models
-from models import text
-from models.commands import options
+from .. import text
+from ..architectures import EncoderDecoder
+from ..comparison import compare
+from ..hub.loading import load
+from ..hub.tokenizer import Tokenizer
+from . import options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,13 +25,13 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.implementation == arguments.against:
         raise ValueError(f"--implementation and --against must differ, but both are {arguments.against}.")
     texts = options.texts(arguments)
-    model = models.load(arguments.model, **options.runtime(arguments))
-    documents = models.Tokenizer(arguments.model).encode(texts)
+    model = load(arguments.model, **options.runtime(arguments))
+    documents = Tokenizer(arguments.model).encode(texts)
     batch = text.pad(documents, left=True)
-    if isinstance(model, models.EncoderDecoder):
+    if isinstance(model, EncoderDecoder):
         targets = text.pad([[model.config.start_token, *document] for document in documents])
         batch |= {f"decoder_{name}": x for name, x in targets.items()}
-    differences = models.compare(model, model.replace(implementation=arguments.against), **batch)
+    differences = compare(model, model.replace(implementation=arguments.against), **batch)
     tolerance = arguments.tolerance
     if tolerance is None:
         tolerance = max(1e-4, 16 * float(jnp.finfo(model.config.dtype).eps))

@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from models.commands import options
-from models.retrieval import Retriever
+from ..retrieval import Retriever
+from . import options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

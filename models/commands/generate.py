@@ -4,9 +4,12 @@ import argparse
 
 import jax
 
-import models
-from models import text
-from models.commands import options
+from .. import text
+from ..architectures import Decoder
+from ..generation import generate
+from ..hub.loading import load
+from ..hub.tokenizer import Tokenizer
+from . import options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,13 +30,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     prompts = options.texts(arguments)
-    model = models.load(arguments.model, **options.runtime(arguments))
-    tokenizer = models.Tokenizer(arguments.model, special_tokens=arguments.special_tokens)
+    model = load(arguments.model, **options.runtime(arguments))
+    tokenizer = Tokenizer(arguments.model, special_tokens=arguments.special_tokens)
     documents = tokenizer.encode(prompts)
     names = ["max_new_tokens", "num_beams", "length_penalty", "temperature", "top_k", "top_p", "use_cache"]
     search = {name: getattr(arguments, name) for name in names}
     batch, key = text.pad(documents, left=True), jax.random.key(arguments.seed)
-    rows = models.generate(model, batch["input_ids"], batch["attention_mask"], key=key, **search)
+    rows = generate(model, batch["input_ids"], batch["attention_mask"], key=key, **search)
     for prompt, document, row in zip(prompts, documents, rows.tolist(), strict=True):
         new = [token for token in row if token not in model.config.end_tokens]
-        print(prompt + tokenizer.decode(new, document) if isinstance(model, models.Decoder) else tokenizer.decode(new))
+        print(prompt + tokenizer.decode(new, document) if isinstance(model, Decoder) else tokenizer.decode(new))

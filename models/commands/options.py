@@ -1,11 +1,16 @@
 """Options that several commands share."""
 
 import argparse
-from typing import Any
+from typing import TypedDict
 
 import jax
 
-from models import text
+from .. import text
+
+
+class Runtime(TypedDict):
+    dtype: str
+    implementation: str | None
 
 
 def positive(text: str) -> int:
@@ -34,9 +39,9 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def runtime(arguments: argparse.Namespace) -> dict[str, Any]:
+def runtime(arguments: argparse.Namespace) -> Runtime:
     dtype = arguments.dtype or ("bfloat16" if jax.default_backend() == "gpu" else "float32")
-    return {"dtype": dtype, "implementation": arguments.implementation}
+    return Runtime(dtype=dtype, implementation=arguments.implementation)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import argparse
 
 import numpy as np
 
-from models.commands import options
-from models.retrieval import Retriever
+from ..retrieval import Retriever
+from . import options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from flax import nnx
 
-from models import inputs, text, training
-from models.architectures import Decoder
-from models.checkpoint import load
-from models.commands import options
-from models.config import Config
-from models.tokenizer import Tokenizer
+from .. import text, training
+from ..architectures import Decoder, inputs
+from ..config import Config
+from ..hub.loading import load
+from ..hub.tokenizer import Tokenizer
+from . import options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,9 +1,9 @@
 """The checkpoints that can be loaded, by their `model_type`."""
 
-from models.architectures import Decoder
-from models.families import bert, bloom, gpt, llama, t5
-from models.families.family import Family, architecture
-from models.settings import Settings
+from ..architectures import Decoder
+from . import bert, bloom, gpt, llama, t5
+from .family import Family, architecture
+from .settings import Settings
 
 FAMILIES = {
     "bert": bert.BERT,

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from models.architectures import Encoder
-from models.config import Config
-from models.families.family import Family, Names, architecture, split_width, under
-from models.settings import Settings
+from ..architectures import Encoder
+from ..config import Config
+from .family import Family, Names, architecture, split_width, under
+from .settings import Settings
 
 
 def _config(settings: Settings, vocab_size: int = 30522) -> Config:

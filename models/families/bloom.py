@@ -1,9 +1,9 @@
 """BLOOM."""
 
-from models.architectures import Decoder
-from models.config import Config
-from models.families.family import Family, Names, end_tokens, fused, split_width, under
-from models.settings import Settings
+from ..architectures import Decoder
+from ..config import Config
+from .family import Family, Names, end_tokens, fused, split_width, under
+from .settings import Settings
 
 
 def _config(settings: Settings) -> Config:

@@ -7,9 +7,9 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TypedDict
 
-from models.base import Model
-from models.config import Config
-from models.settings import Settings
+from ..architectures import Architecture
+from ..config import Config
+from .settings import Settings
 
 
 class Sizes(TypedDict):
@@ -46,7 +46,10 @@ class Fused:
 
 
 def fused(ours: str, theirs: str, *, by_head: bool) -> dict[str, Fused]:
-    return {f"{ours}.{name}": Fused(theirs, part, by_head) for part, name in enumerate(["query", "key", "value"])}
+    return {
+        f"{ours}.{name}": Fused(name=theirs, part=part, by_head=by_head)
+        for part, name in enumerate(["query", "key", "value"])
+    }
 
 
 def under(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
@@ -58,7 +61,7 @@ type Names = Mapping[str, str | Fused]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    model: type[Model]
+    model: type[Architecture]
     architectures: tuple[str, ...]
     config: Callable[[Settings], Config]
     names: Callable[[Config], Names]  # From our layers to theirs. `{}` is a block's number.

@@ -1,9 +1,11 @@
 """Llama, in all its generations."""
 
-from models.architectures import Decoder
-from models.config import Config, Rotary
-from models.families.family import Family, Names, end_tokens, split_width, under
-from models.settings import Settings
+import dataclasses
+
+from ..architectures import Decoder
+from ..config import Config, Rotary
+from .family import Family, Names, end_tokens, split_width, under
+from .settings import Settings
 
 _ANY_ROPE = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 
@@ -23,9 +25,12 @@ def _rotary(settings: Settings) -> Rotary:
         raise ValueError(f"config.json: rope_type={kind!r} needs a positive {missing[0]}.")
     understood = {*needs[kind], *_ANY_ROPE}
     rope.allow_only(**{name: None for name in rope.values if name not in understood})
-    factor, *waves = [rope.get(name, 0.0) for name in needs[kind]] or [1.0]
+    rotary = Rotary(theta=theta, factor=rope.get("factor", 1.0))
+    if kind != "llama3":
+        return rotary
     trained = rope.get("original_max_position_embeddings", settings.get("max_position_embeddings", 2048))
-    return Rotary(theta, factor, (trained / waves[0], trained / waves[1]) if waves else None)
+    short, long = (trained / rope.required(name, float) for name in ("high_freq_factor", "low_freq_factor"))
+    return dataclasses.replace(rotary, blended_wavelengths=(short, long))
 
 
 def _config(settings: Settings) -> Config:

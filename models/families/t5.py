@@ -1,40 +1,41 @@
 """T5, in its first and its gated form, and Switch Transformers."""
 
 import dataclasses
-from typing import Any
 
-from models.architectures import EncoderDecoder
-from models.config import Config, Experts
-from models.families.family import Family, Names, end_tokens, under
-from models.settings import Settings
+from ..architectures import EncoderDecoder
+from ..config import Config, Experts
+from .family import Family, Names, end_tokens, under
+from .settings import Settings
 
 
-def _shared(settings: Settings, width: int, layers: int, heads: int) -> dict[str, Any]:
-    return {
-        "vocab_size": settings.get("vocab_size", 32128),
-        "width": settings.get(("hidden_size", "d_model"), width),
-        "mlp_width": settings.get("d_ff", 2048),
-        "layers": settings.get(("num_hidden_layers", "num_layers"), layers),
-        "heads": settings.get(("num_attention_heads", "num_heads"), heads),
-        "head_size": settings.get("d_kv", 64),
-        "buckets": settings.get("relative_attention_num_buckets", 32),
-        "max_distance": settings.get("relative_attention_max_distance", 128),
-        "norm_epsilon": settings.get("layer_norm_epsilon", 1e-6),
-        "tied": settings.get("tie_word_embeddings", True),
-        "start_token": settings.get(("decoder_start_token_id", "pad_token_id"), 0),
-        "end_tokens": end_tokens(settings, 1),
-    }
+def _shared(settings: Settings, *, width: int, layers: int, heads: int) -> Config:
+    tied = settings.get("tie_word_embeddings", True)
+    return Config.t5(
+        vocab_size=settings.get("vocab_size", 32128),
+        width=settings.get(("hidden_size", "d_model"), width),
+        mlp_width=settings.get("d_ff", 2048),
+        layers=settings.get(("num_hidden_layers", "num_layers"), layers),
+        heads=settings.get(("num_attention_heads", "num_heads"), heads),
+        head_size=settings.get("d_kv", 64),
+        buckets=settings.get("relative_attention_num_buckets", 32),
+        max_distance=settings.get("relative_attention_max_distance", 128),
+        norm_epsilon=settings.get("layer_norm_epsilon", 1e-6),
+        tied=tied,
+        scale_output=tied,
+        start_token=settings.get(("decoder_start_token_id", "pad_token_id"), 0),
+        end_tokens=end_tokens(settings, 1),
+    )
 
 
 def _t5_config(settings: Settings) -> Config:
-    shared, kind = _shared(settings, 512, 6, 8), settings.get("feed_forward_proj", "relu")
-    return Config.t5(
-        **shared,
-        decoder_layers=settings.get("num_decoder_layers", shared["layers"]),
+    shared, kind = _shared(settings, width=512, layers=6, heads=8), settings.get("feed_forward_proj", "relu")
+    return dataclasses.replace(
+        shared,
+        decoder_layers=settings.get("num_decoder_layers", shared.layers),
         activation=settings.get("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")),
         gated=settings.get("is_gated_act", kind.startswith("gated-")),
         # Older files scale the output if and only if they tie it. Newer ones have a setting for each.
-        scale_output=settings.get("scale_decoder_outputs", shared["tied"]),
+        scale_output=settings.get("scale_decoder_outputs", shared.tied),
     )
 
 
@@ -45,21 +46,19 @@ def _sparse_layers(settings: Settings, side: str, layers: int) -> tuple[int, ...
 
 def _switch_config(settings: Settings) -> Config:
     settings.allow_only(router_dtype="float32")
-    shared = _shared(settings, 768, 12, 12)
+    shared = _shared(settings, width=768, layers=12, heads=12)
     decoder_layers = settings.get(
-        "num_decoder_layers", shared["layers"] if "num_decoder_layers" in settings.values else 12
+        "num_decoder_layers", shared.layers if "num_decoder_layers" in settings.values else 12
     )
     experts = Experts(
-        settings.get("num_experts", 8),
-        settings.get("expert_capacity", 64),
-        _sparse_layers(settings, "encoder", shared["layers"]),
-        _sparse_layers(settings, "decoder", decoder_layers),
-        settings.get("router_bias", False),
+        count=settings.get("num_experts", 8),
+        capacity=settings.get("expert_capacity", 64),
+        encoder_layers=_sparse_layers(settings, "encoder", shared.layers),
+        decoder_layers=_sparse_layers(settings, "decoder", decoder_layers),
+        router_bias=settings.get("router_bias", False),
     )
     activation = settings.get("dense_act_fn", "relu")
-    return Config.t5(
-        **shared, decoder_layers=decoder_layers, experts=experts, activation=activation, scale_output=shared["tied"]
-    )
+    return dataclasses.replace(shared, decoder_layers=decoder_layers, experts=experts, activation=activation)
 
 
 def _attention(ours: str, layer: str, theirs: str) -> dict[str, str]:

@@ -10,8 +10,10 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import models
-from models import checkpoint, comparison, families, text, training
-from models.settings import Settings
+from models import comparison, families, text
+from models.families.settings import Settings
+from models.hub import weights
+from models.training import losses
 from tests.models.helpers import flax_attention
 
 FOLDER = Path(__file__).parent / "fixtures"
@@ -36,7 +38,7 @@ def expected(name):
 def expected_gradients(name):
     """As a model, through the mapping that the outputs have already checked."""
     family = families.identify(Settings(json.loads((FOLDER / name / "config.json").read_text())))
-    return checkpoint.assemble(family, load(name).config, load_file(FOLDER / name / "gradients.safetensors"))
+    return weights.assemble(family, load(name).config, load_file(FOLDER / name / "gradients.safetensors"))
 
 
 def documents(name):
@@ -84,9 +86,9 @@ def objective(model, batch):
     if not isinstance(model, models.Encoder):
         return models.loss(model, batch)
     hidden, real = model(**batch), real_tokens(batch)
-    weights = np.zeros(hidden.shape, np.float32)
-    weights[real] = np.cos(np.arange(real.sum() * hidden.shape[-1])).reshape(real.sum(), -1)
-    return jnp.vdot(hidden, weights, precision="highest")
+    factors = np.zeros(hidden.shape, np.float32)
+    factors[real] = np.cos(np.arange(real.sum() * hidden.shape[-1])).reshape(real.sum(), -1)
+    return jnp.vdot(hidden, factors, precision="highest")
 
 
 def gradient_difference(actual, expected):
@@ -102,4 +104,4 @@ def gradient_difference(actual, expected):
 def loss_slope(logits, batch):
     """The gradient of a packed batch's loss with respect to its logits, so that one forward pass serves two checks."""
     side = "decoder_" if "decoder_input_ids" in batch else ""
-    return jax.grad(training.next_token_loss)(logits, batch[f"{side}input_ids"], batch[f"{side}segment_ids"])
+    return jax.grad(losses.next_token_loss)(logits, batch[f"{side}input_ids"], batch[f"{side}segment_ids"])

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import models
-from models import search, text
+from models import text
+from models.generation import search
 from tests.models import oracle
 from tests.models.helpers import difference, new_model
 
@@ -61,7 +62,9 @@ def test_capacity_is_rounded_up_and_overflow_is_an_error_under_jit_too():
     [(1, None, 1, [2, 4, 1, 3]), (0.5, None, 1, [4, 16, 1, 9]), (1, 3, 1, [2, 4, 0, 3]), (1, None, 0.6, [0, 4, 0, 3])],
 )
 def test_sampling_draws_from_the_distribution_asked_for(temperature, top_k, top_p, weights):
-    plan = search.Search(1, (), 1, 1.0, temperature, top_k, top_p)
+    plan = search.Search(
+        steps=1, end_tokens=(), beams=1, length_penalty=1.0, temperature=temperature, top_k=top_k, top_p=top_p
+    )
     tokens = jax.jit(plan.choose)(np.log(np.tile([2.0, 4, 1, 3], (20_000, 1))), jax.random.key(0))
     shares = np.bincount(tokens, minlength=4) / len(tokens)
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), rtol=0.1)

@@ -1,37 +1,31 @@
 """Checks a model's arguments: their shapes and dtypes always, and most values only outside `jax.jit`."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from models.config import Config
-from models.layout import Layout
+from ..config import Config
+from ..layers.layout import Layout
+from ..tracing import known
 
 
-def known(*arrays: ArrayLike) -> bool:
-    return not any(isinstance(x, jax.core.Tracer) for x in arrays)
+class Arguments(TypedDict, total=False):
+    """What every architecture takes by keyword."""
+
+    segment_ids: ArrayLike | None
 
 
-def check_even_under_jit(check: Callable[[Any], None], value: Array, is_wrong: Array) -> None:
-    """Runs `check(value)`, which raises if `is_wrong`. The branch keeps a sound step from calling back into Python."""
-    if known(value):
-        check(value)
-    else:
-        lax.cond(is_wrong, lambda: jax.debug.callback(check, value), lambda: None)
-
-
-def _array(name: str, given: Any) -> Any:
+def _array(name: str, given: ArrayLike) -> Array | np.ndarray:
     if isinstance(given, list | tuple) and len({np.shape(row) for row in given}) > 1:
         raise ValueError(f"The rows of {name} differ in length. models.text.pad pads them and gives their mask.")
     return given if isinstance(given, Array) else np.asarray(given)
 
 
-def integers(name: str, given: ArrayLike, like: Array | None = None) -> Array:
+def integers(name: str, given: ArrayLike, *, like: Array | None = None) -> Array:
     """As int32. Under `jax.jit`, what does not fit becomes negative."""
     x = _array(name, given)
     if x.ndim != 2 or not x.size or (like is not None and x.shape != like.shape):
@@ -59,21 +53,22 @@ def check_indices(name: str, x: Array, count: int, layout: Layout) -> None:
 
 
 def tokens_and_layout(
-    config: Config, ids: ArrayLike, mask: ArrayLike | None, segment_ids: ArrayLike | None, prefix: str = ""
+    config: Config, ids: ArrayLike, *, mask: ArrayLike | None, segment_ids: ArrayLike | None = None, prefix: str = ""
 ) -> tuple[Array, Layout]:
     tokens = integers(f"{prefix}input_ids", ids)
     segments = None if segment_ids is None else _segments(f"{prefix}segment_ids", segment_ids, tokens)
-    layout = Layout.of(tokens, segments, None if mask is None else _mask(f"{prefix}attention_mask", mask, tokens))
+    real = None if mask is None else _mask(f"{prefix}attention_mask", mask, tokens)
+    layout = Layout.of(tokens, segments=segments, mask=real)
     check_indices(f"{prefix}input_ids", tokens, config.vocab_size, layout)
     check_positions(config, layout.positions)
     if config.positions not in ("learned", "rotary"):
-        check_unbroken(layout, f"The {config.positions} bias")
+        layout.check_unbroken(f"The {config.positions} bias")
     return tokens, layout
 
 
 def _segments(name: str, given: ArrayLike, tokens: Array) -> Array:
     ids = _array(name, given)
-    segments = integers(name, ids, tokens)
+    segments = integers(name, ids, like=tokens)
     if not (known(ids) or np.can_cast(ids.dtype, np.int32)):  # A large id would pass for padding.
         raise TypeError(f"Under jax.jit, {name} must be int32 or narrower, got {ids.dtype}.")
     return segments
@@ -85,7 +80,7 @@ def _mask(name: str, given: ArrayLike, tokens: Array) -> Array:
         raise ValueError(f"{name} must be 1 for tokens and 0 for padding. Documents are numbered by segment_ids.")
     if not known(mask) and jnp.issubdtype(mask.dtype, jnp.floating):  # An additive mask would be read inside out.
         raise TypeError(f"Under jax.jit, {name} must hold booleans or integers, 1 for tokens, got {mask.dtype}.")
-    return integers(name, mask.astype(np.int32), tokens)
+    return integers(name, mask.astype(np.int32), like=tokens)
 
 
 def longest_document(config: Config) -> int | None:
@@ -98,14 +93,3 @@ def check_positions(config: Config, positions: ArrayLike) -> None:
     limit = longest_document(config)
     if limit is not None and known(positions) and (longest := np.asarray(positions).max() + 1) > limit:
         raise ValueError(f"This model has positions for {limit} tokens, but a document needs {longest}.")
-
-
-def check_unbroken(layout: Layout, who: str) -> None:
-    if layout.segments is None or not known(layout.segments, layout.positions):
-        return
-    segments, positions = np.asarray(layout.segments), np.asarray(layout.positions)
-    if (resumed := (segments[:, 1:] != segments[:, :-1]) & (positions[:, 1:] > 0)).any():
-        row, column = np.argwhere(resumed)[0]
-        raise ValueError(
-            f"{who} needs each document's tokens side by side, but in row {row} one resumes at column {column + 1}."
-        )

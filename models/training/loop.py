@@ -1,12 +1,11 @@
-"""Next-token training. A batch is a dict of the model's arguments."""
+"""The training step, and a loop around it."""
 
 import contextlib
 import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any
+from collections.abc import Callable, Iterable, Sized
 
 import jax
 import jax.numpy as jnp
@@ -17,29 +16,11 @@ from jax.extend.backend import backends
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
-from models import inputs
-from models.architectures import Decoder, EncoderDecoder
-from models.config import Config
+from ..architectures import Decoder, EncoderDecoder, inputs
+from ..config import Config
+from .losses import Batch, Trainable, loss
 
-type Trainable = Decoder | EncoderDecoder
-type Batch = Mapping[str, Any]
-
-
-def loss(model: Trainable, batch: Batch) -> Array:
-    """The mean cross-entropy of every token that directly follows another of its document."""
-    run = model.run(**batch)["decoder"]
-    tokens = jnp.asarray(batch["decoder_input_ids" if isinstance(model, EncoderDecoder) else "input_ids"])
-    return next_token_loss(model.logits(run.hidden), tokens, run.layout.documents)
-
-
-@jax.jit
-def next_token_loss(logits: Array, tokens: Array, documents: Array) -> Array:
-    # The labels move rather than the logits, which are by far the largest array.
-    following = jnp.pad(documents[:, 1:], ((0, 0), (0, 1)), constant_values=-1)
-    counted = (following == documents) & (documents >= 0)
-    labels = jnp.where(counted, jnp.roll(tokens, -1, axis=1), 0)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return jnp.where(counted, losses, 0).sum() / jnp.maximum(counted.sum(), 1)
+type Step[M] = Callable[[M, optax.OptState, Batch], tuple[M, optax.OptState, Array]]
 
 
 def adamw(learning_rate: float, steps: int) -> optax.GradientTransformation:
@@ -50,11 +31,11 @@ def adamw(learning_rate: float, steps: int) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
 
 
-def make_step(optimizer: optax.GradientTransformation) -> Callable[..., tuple[Any, optax.OptState, Array]]:
+def make_step[M: Trainable](optimizer: optax.GradientTransformation) -> Step[M]:
     """A jitted `step(model, state, batch) -> (model, state, loss)`, which uses up the model and state it is given."""
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(model: Any, state: optax.OptState, batch: Batch) -> tuple[Any, optax.OptState, Array]:
+    def step(model: M, state: optax.OptState, batch: Batch) -> tuple[M, optax.OptState, Array]:
         value, gradients = jax.value_and_grad(loss)(model, batch)
         updates, state = optimizer.update(gradients, state, model)
         return optax.apply_updates(model, updates), state, value
@@ -74,16 +55,18 @@ def train[M: Trainable](
     """Returns a trained copy of the model and the loss at each step. Rows are split over all axes of `mesh`."""
     _check_run(model, batches, steps)
     optimizer = optimizer or adamw(3e-3, steps)
-    step, losses = make_step(optimizer), []
-    on_mesh: Any = functools.partial(jax.set_mesh, mesh) if mesh else contextlib.nullcontext
+    step: Step[M] = make_step(optimizer)
+    losses = []
     # A copy, because the step uses up what it is given.
     model = jax.device_put(jax.tree.map(jnp.copy, model), mesh and NamedSharding(mesh, PartitionSpec()))
-    with on_mesh():
+    with _on(mesh):
         state = jax.jit(optimizer.init)(model)
-    with tqdm(itertools.islice(batches, steps), model.config.implementation, steps, disable=not progress) as bar:
+    with tqdm(
+        itertools.islice(batches, steps), desc=model.config.implementation, total=steps, disable=not progress
+    ) as bar:
         for batch in bar:
             batch = _checked(model.config, batch)
-            with on_mesh():
+            with _on(mesh):
                 model, state, value = step(model, state, _split(batch, mesh) if mesh else batch)
             losses.append(value)
             # An earlier step's loss, so that the device is not left idle while the bar is drawn.
@@ -94,6 +77,10 @@ def train[M: Trainable](
     if len(losses) < steps:
         warnings.warn(f"The batches ran out after {len(losses)} of {steps} steps.", stacklevel=2)
     return model, [float(value) for value in losses]
+
+
+def _on(mesh: Mesh | None) -> contextlib.AbstractContextManager[None]:
+    return jax.set_mesh(mesh) if mesh else contextlib.nullcontext()
 
 
 def _check_run(model: Trainable, batches: Iterable[Batch], steps: int) -> None:
@@ -116,7 +103,7 @@ def _checked(config: Config, batch: Batch) -> Batch:
         for side in ("", "decoder_"):
             ids, mask, segments = (batch.get(side + name) for name in ("input_ids", "attention_mask", "segment_ids"))
             if ids is not None:
-                inputs.tokens_and_layout(config, ids, mask, segments, side)
+                inputs.tokens_and_layout(config, ids, mask=mask, segment_ids=segments, prefix=side)
     return {name: np.asarray(x, np.int32) for name, x in batch.items() if x is not None}
 
 
@@ -131,6 +118,6 @@ def _is_finite(model: Trainable) -> Array:
 
 
 def _split(batch: Batch, mesh: Mesh) -> Batch:
-    if (rows := len(batch["input_ids"])) % mesh.size:
+    if (rows := np.shape(batch["input_ids"])[0]) % mesh.size:
         raise ValueError(f"A batch of {rows} rows cannot be split evenly over {mesh.size} devices.")
     return jax.device_put(batch, NamedSharding(mesh, PartitionSpec(mesh.axis_names)))

@@ -1,16 +1,25 @@
 """Flax's layers, set up from a configuration."""
 
-from typing import Any
+import functools
 
 import jax
 from flax import nnx
 from jax import Array
 
-from models.config import ACTIVATIONS, Config
+from ..config import ACTIVATIONS, Config
+
+type Norm = nnx.LayerNorm | nnx.RMSNorm
 
 
 def linear(
-    config: Config, inputs: int, outputs: int, bias: bool, rngs: nnx.Rngs, variance: float = 1.0, residual: bool = False
+    config: Config,
+    inputs: int,
+    outputs: int,
+    rngs: nnx.Rngs,
+    *,
+    bias: bool,
+    variance: float = 1.0,
+    residual: bool = False,
 ) -> nnx.Linear:
     return nnx.Linear(
         inputs,
@@ -19,21 +28,21 @@ def linear(
         kernel_init=nnx.initializers.variance_scaling(variance, "fan_in", "normal"),
         precision=config.precision,
         preferred_element_type=config.residual_dtype if residual else None,
+        dtype=config.dtype,
+        param_dtype=config.param_dtype,
         rngs=rngs,
-        **config.dtypes,
     )
 
 
-def norm(config: Config, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
-    dtypes: dict[str, Any] = config.dtypes | {"dtype": config.residual_dtype}  # Flax rounds a norm's input to this.
-    if config.norm == "rms":
-        return nnx.RMSNorm(config.width, epsilon=config.norm_epsilon, rngs=rngs, **dtypes)
+def norm(config: Config, rngs: nnx.Rngs) -> Norm:
     # The fast variance cancels badly on the few huge activations that trained models have.
-    return nnx.LayerNorm(config.width, epsilon=config.norm_epsilon, use_fast_variance=False, rngs=rngs, **dtypes)
+    make = nnx.RMSNorm if config.norm == "rms" else functools.partial(nnx.LayerNorm, use_fast_variance=False)
+    dtype = config.residual_dtype  # Flax rounds a norm's input to this.
+    return make(config.width, epsilon=config.norm_epsilon, dtype=dtype, param_dtype=config.param_dtype, rngs=rngs)
 
 
 def table(config: Config, rows: int, rngs: nnx.Rngs) -> nnx.Embed:
-    return nnx.Embed(rows, config.width, rngs=rngs, **config.dtypes)
+    return nnx.Embed(rows, config.width, dtype=config.dtype, param_dtype=config.param_dtype, rngs=rngs)
 
 
 def look_up(table: nnx.Embed, ids: Array) -> Array:
@@ -49,9 +58,9 @@ def look_up(table: nnx.Embed, ids: Array) -> Array:
 class MLP(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         self.activation = config.activation
-        self.gate = linear(config, config.width, config.mlp_width, config.mlp_bias, rngs) if config.gated else None
-        self.up = linear(config, config.width, config.mlp_width, config.mlp_bias, rngs)
-        self.down = linear(config, config.mlp_width, config.width, config.mlp_bias, rngs, residual=True)
+        self.gate = linear(config, config.width, config.mlp_width, rngs, bias=config.mlp_bias) if config.gated else None
+        self.up = linear(config, config.width, config.mlp_width, rngs, bias=config.mlp_bias)
+        self.down = linear(config, config.mlp_width, config.width, rngs, bias=config.mlp_bias, residual=True)
 
     def __call__(self, x: Array) -> Array:
         activate = ACTIVATIONS[self.activation]

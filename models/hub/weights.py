@@ -3,46 +3,20 @@
 import dataclasses
 import re
 from collections.abc import Collection
-from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from models import families
-from models.base import LanguageModel
-from models.config import Config
-from models.families.family import Family, Fused, end_tokens
-from models.files import Files
+from ..architectures import Architecture
+from ..config import Config
+from ..families.family import Family, Fused
 
 _HEAD = "lm_head"
 _OLD_SPELLINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-def load(
-    name_or_folder: str | Path, *, dtype: Any = jnp.float32, implementation: str | None = None, param_dtype: Any = None
-) -> Any:
-    """An `Encoder`, `Decoder` or `EncoderDecoder` from a Hugging Face name or a local folder.
-
-    It computes in `dtype` and keeps its weights in `param_dtype`, by default the same. Train with float32 weights.
-    """
-    files = Files(name_or_folder)
-    settings = files.settings("config.json")
-    family = families.identify(settings)
-    config = dataclasses.replace(
-        family.config(settings),
-        dtype=dtype,
-        param_dtype=dtype if param_dtype is None else param_dtype,
-        implementation=implementation,
-    )
-    generates = issubclass(family.model, LanguageModel)
-    if generates and (ends := end_tokens(files.optional_settings("generation_config.json"))):
-        config = dataclasses.replace(config, end_tokens=ends)
-    return assemble(family, config, files.tensors())
-
-
-def assemble(family: Family, config: Config, tensors: dict[str, np.ndarray]) -> Any:
+def assemble(family: Family, config: Config, tensors: dict[str, np.ndarray]) -> Architecture:
     tensors = _respelled(tensors, family.prefix)
     config = dataclasses.replace(config, tied=_merge_embeddings(family, config, tensors))
     reader = _Reader(family, config, tensors)
@@ -89,7 +63,7 @@ class _Reader:
         self.names = {**family.names(config), "head": _HEAD}
         self.wanted: set[str] = set()
 
-    def weight(self, path: tuple[Any, ...], ours: jax.ShapeDtypeStruct) -> jax.Array:
+    def weight(self, path: jax.tree_util.KeyPath, ours: jax.ShapeDtypeStruct) -> jax.Array:
         keys = jax.tree_util.keystr(path[:-1], simple=True, separator=".")
         numbers, pattern = re.findall(r"\d+", keys), re.sub(r"\d+", "{}", keys)
         if isinstance(experts := self.names.get(pattern), str):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import tokenizers
 
-from models import text
-from models.files import Files
+from .. import text
+from .files import Files
 
 
 class Tokenizer:

@@ -8,9 +8,9 @@ from flax import nnx
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from models.cache import LayerCache
-from models.config import ACTIVATIONS, Config, Experts
-from models.layout import Layout, count_earlier
+from ..config import ACTIVATIONS, Config, Experts
+from .cache import LayerCache
+from .layout import Layout, count_earlier
 
 
 class SwitchMLP(nnx.Module):

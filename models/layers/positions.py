@@ -6,9 +6,12 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from models.config import Config, Rotary
-from models.layout import Layout, count_earlier
 from pallas_attn import ALiBi, RelativeBias
+
+from ..config import Config, Rotary
+from .layout import Layout, count_earlier
+
+type Bias = Array | ALiBi | RelativeBias
 
 
 def learned_rows(config: Config, tokens: Array, layout: Layout) -> Array:
@@ -38,7 +41,7 @@ def _frequencies(rotary: Rotary, head_size: int) -> np.ndarray:
 
 
 class LinearBias(nnx.Module):
-    def __init__(self, config: Config, causal: bool, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, rngs: nnx.Rngs, *, causal: bool) -> None:
         self.heads = config.heads
 
     def __call__(self, layout: Layout, keys: int) -> ALiBi:
@@ -46,7 +49,7 @@ class LinearBias(nnx.Module):
 
 
 class BucketBias(nnx.Module):
-    def __init__(self, config: Config, causal: bool, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, rngs: nnx.Rngs, *, causal: bool) -> None:
         self.causal, self.max_distance = causal, config.max_distance
         self.embedding = nnx.Param(rngs.normal((config.buckets, config.heads), config.param_dtype) * config.width**-0.5)
 
@@ -57,7 +60,7 @@ class BucketBias(nnx.Module):
 class NetworkBias(nnx.Module):
     """FIRE: a dense bias, which a small network makes of the log distance over the log of the query's position."""
 
-    def __init__(self, config: Config, causal: bool, rngs: nnx.Rngs, width: int = 32) -> None:
+    def __init__(self, config: Config, rngs: nnx.Rngs, *, causal: bool, width: int = 32) -> None:
         self.log_stretch = nnx.Param(jnp.zeros((), jnp.float32))
         self.log_threshold = nnx.Param(jnp.log(jnp.float32(config.max_distance)))
         self.up = nnx.Linear(1, width, bias_init=nnx.initializers.normal(0.5), precision=config.precision, rngs=rngs)

@@ -5,8 +5,8 @@ import math
 from pathlib import PurePosixPath
 from typing import Self
 
-from models.files import Files
-from models.settings import Settings
+from ..families.settings import Settings
+from .files import Files
 
 SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 _POOLING_FLAGS = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from models import inputs
-from models.config import Config
-from models.layout import Layout
+from ..config import Config
+from ..tracing import check_even_under_jit
+from .layout import Layout
 
 KEY_TILE = 128  # The kernels' widest tile of keys. A cache of whole tiles is read where it lies.
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerCache:
     key: Array  # [B, capacity, K, D]
     value: Array
@@ -33,13 +33,13 @@ class LayerCache:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Cache:
     layers: tuple[LayerCache, ...]
     lengths: Array  # [B]
 
     @classmethod
-    def empty(cls, config: Config, layers: int, rows: int, capacity: int) -> Self:
+    def empty(cls, config: Config, *, layers: int, rows: int, capacity: int) -> Self:
         if rows < 1 or capacity < 1:
             raise ValueError(f"A cache needs at least one row and one slot, got {rows} rows of capacity {capacity}.")
         shape = (rows, -(-capacity // KEY_TILE) * KEY_TILE, config.key_heads, config.head_size)
@@ -47,9 +47,9 @@ class Cache:
 
         def layer() -> LayerCache:
             key, value = jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype)
-            return LayerCache(key, value, jnp.zeros((rows, experts), jnp.int32))
+            return LayerCache(key=key, value=value, routed=jnp.zeros((rows, experts), jnp.int32))
 
-        return cls(tuple(layer() for _ in range(layers)), jnp.zeros(rows, jnp.int32))
+        return cls(layers=tuple(layer() for _ in range(layers)), lengths=jnp.zeros(rows, jnp.int32))
 
     @property
     def capacity(self) -> int:
@@ -58,14 +58,14 @@ class Cache:
     def check_suits(self, config: Config, layers: int) -> None:
         key = self.layers[0].key
         has = len(self.layers), *key.shape[2:], key.dtype.name
-        if has != (needs := (layers, config.key_heads, config.head_size, config.dtype.name)):
+        if has != (needs := (layers, config.key_heads, config.head_size, jnp.dtype(config.dtype).name)):
             raise ValueError(f"The cache has (layers, key heads, head size, dtype) = {has}; this model needs {needs}.")
 
     def place(self, layout: Layout) -> Layout:
         """Moves new tokens to the end of what each row holds."""
         if layout.positions.shape[0] != self.lengths.shape[0]:
             raise ValueError(f"The cache has {self.lengths.shape[0]} rows, but got {layout.positions.shape[0]}.")
-        inputs.check_unbroken(layout, "A cache")
+        layout.check_unbroken("A cache")
         placed, lengths = _after(self.lengths, layout)
         _check_room(lengths, self.capacity)
         return placed
@@ -76,7 +76,7 @@ def _after(held: Array, layout: Layout) -> tuple[Layout, Array]:
     lengths = held + layout.real.sum(1, dtype=jnp.int32)
     positions = jnp.where(layout.real, layout.positions + held[:, None], 0)
     left_padding = layout.real.argmax(1).astype(jnp.int32)
-    return Layout(positions, layout.segments, held - left_padding, lengths), lengths
+    return dataclasses.replace(layout, positions=positions, offset=held - left_padding, lengths=lengths), lengths
 
 
 def _check_room(lengths: Array, capacity: int) -> None:
@@ -84,4 +84,4 @@ def _check_room(lengths: Array, capacity: int) -> None:
         if (longest := np.asarray(lengths).max()) > capacity:
             raise ValueError(f"The cache overflows: a row needs {longest} slots and its capacity is {capacity}.")
 
-    inputs.check_even_under_jit(check, lengths, lengths.max() > capacity)
+    check_even_under_jit(check, lengths, is_wrong=lengths.max() > capacity)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from models.base import LanguageModel
-from models.cache import Cache
-from models.layout import Layout
-from models.stack import Memory
+from ..architectures.base import LanguageModel
+from ..layers.cache import Cache
+from ..layers.layout import Layout
+from ..layers.stack import Memory
 
 
 @jax.tree_util.register_dataclass
@@ -42,7 +42,8 @@ class Recomputed:
     def start(
         cls, model: LanguageModel, memory: Memory | None, tokens: Array, real: Array, room: int
     ) -> tuple[Array, Self]:
-        return cls(*(jnp.pad(x, ((0, 0), (0, room))) for x in (tokens, real)))._predict(model, memory)
+        spare = (0, 0), (0, room)
+        return cls(tokens=jnp.pad(tokens, spare), real=jnp.pad(real, spare))._predict(model, memory)
 
     def advance(self, model: LanguageModel, memory: Memory | None, token: Array) -> tuple[Array, Self]:
         here = jnp.arange(self.tokens.shape[1]) == self._layout().last[:, None] + 1
@@ -50,7 +51,7 @@ class Recomputed:
         return longer._predict(model, memory)
 
     def _layout(self) -> Layout:
-        return Layout.of(self.tokens, None, self.real)
+        return Layout.of(self.tokens, mask=self.real)
 
     def _predict(self, model: LanguageModel, memory: Memory | None) -> tuple[Array, Self]:
         return model.next_logits(model.decode(self.tokens, self._layout(), memory=memory)), self

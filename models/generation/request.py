@@ -9,15 +9,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from models import inputs, search
-from models.architectures import Decoder, EncoderDecoder
-from models.layout import Layout
-from models.prefix import Cached, Prefix, Recomputed
-from models.search import Search
+from ..architectures import Architecture, Decoder, EncoderDecoder, inputs
+from ..layers.layout import Layout
+from ..tracing import check_even_under_jit, known
+from . import beams
+from .prefix import Cached, Prefix, Recomputed
+from .search import Search, one_path
 
 
 def generate(
-    model: Decoder | EncoderDecoder,
+    model: Architecture,
     input_ids: ArrayLike,
     attention_mask: ArrayLike | None = None,
     *,
@@ -40,17 +41,25 @@ def generate(
         raise ValueError(f"Generation needs a decoder or an encoder-decoder, got {type(model).__name__}.")
     config = model.config
     ends = config.end_tokens if end_tokens is None else tuple(map(int, np.ravel(end_tokens)))
-    plan = Search(max_new_tokens, ends, num_beams, length_penalty, temperature, top_k, top_p)
+    plan = Search(
+        steps=max_new_tokens,
+        end_tokens=ends,
+        beams=num_beams,
+        length_penalty=length_penalty,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+    )
     if temperature and key is None:
         raise ValueError("Sampling needs a key, such as jax.random.key(0).")
     if num_beams > config.vocab_size:
         raise ValueError(f"num_beams must be at most the {config.vocab_size} tokens there are, got {num_beams}.")
-    tokens, layout = inputs.tokens_and_layout(config, input_ids, attention_mask, None)
+    tokens, layout = inputs.tokens_and_layout(config, input_ids, mask=attention_mask)
     _check_prompts(layout)
     inputs.check_positions(config, layout.positions + (max_new_tokens - 1))
     key = jax.random.key(0) if key is None else key
-    new, finite = _generate(model, tokens, layout.real, key, plan, Cached if use_cache else Recomputed)
-    inputs.check_even_under_jit(_check_finite, finite, ~finite)
+    new, finite = _generate(model, tokens, layout.real, key, plan=plan, kind=Cached if use_cache else Recomputed)
+    check_even_under_jit(_check_finite, finite, is_wrong=~finite)
     return new
 
 
@@ -63,8 +72,8 @@ def _check_finite(finite: Array) -> None:
 
 
 def _check_prompts(layout: Layout) -> None:
-    inputs.check_unbroken(layout, "Generation")
-    if inputs.known(layout.real) and (empty := np.flatnonzero(~np.asarray(layout.real).any(1))).size:
+    layout.check_unbroken("Generation")
+    if known(layout.real) and (empty := np.flatnonzero(~np.asarray(layout.real).any(1))).size:
         raise ValueError(f"Every prompt needs a token, but row {empty[0]} is all padding.")
 
 
@@ -74,6 +83,7 @@ def _generate(
     tokens: Array,
     real: Array,
     key: Array,
+    *,
     plan: Search,
     kind: type[Cached | Recomputed],
 ) -> tuple[Array, Array]:
@@ -83,15 +93,16 @@ def _generate(
         memory = model.encode(tokens, real)
         tokens, real = jnp.full_like(tokens[:, :1], model.config.start_token), jnp.ones_like(real[:, :1])
     logits, prefix = kind.start(model, memory, tokens, real, plan.steps - 1)
-    memory_of_beams = search.repeat(memory, plan.beams)
+    memory_of_beams = beams.repeat(memory, plan.beams)
 
     def advance(state: tuple[Prefix, Array], token: Array) -> tuple[Array, tuple[Prefix, Array]]:
-        logits, prefix = state[0].advance(model, memory_of_beams, token)
-        return logits, (prefix, state[1] & jnp.isfinite(logits).all())
+        prefix, finite = state
+        logits, prefix = prefix.advance(model, memory_of_beams, token)
+        return logits, (prefix, finite & jnp.isfinite(logits).all())
 
     state = prefix, jnp.isfinite(logits).all(1)
     if plan.beams > 1:
-        new, (_, finite) = search.beams(plan, advance, logits, state)
+        new, (_, finite) = beams.search(plan, advance, logits, state)
     else:
-        new, (_, finite) = search.one_path(plan, advance, logits, state, key)
+        new, (_, finite) = one_path(plan, advance, logits, state, key)
     return new, finite.all()

@@ -10,8 +10,8 @@ import numpy as np
 import safetensors
 from huggingface_hub import errors
 
-from models import text
-from models.settings import Settings
+from .. import text
+from ..families.settings import Settings
 
 WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

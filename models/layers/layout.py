@@ -4,11 +4,14 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from ..tracing import known
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
     positions: Array  # [B, T], from zero in each document.
     segments: Array | None = None  # [B, T], negative for padding. None: each row is one whole document.
@@ -17,12 +20,12 @@ class Layout:
 
     @staticmethod
     @jax.jit
-    def of(tokens: Array, segments: Array | None, mask: Array | None) -> "Layout":
+    def of(tokens: Array, *, segments: Array | None = None, mask: Array | None = None) -> "Layout":
         if mask is not None:
             segments = jnp.where(mask, 0 if segments is None else segments, -1)
         if segments is None:
-            return Layout(_columns(tokens))
-        return Layout(jnp.where(segments >= 0, count_earlier(segments), 0), segments)
+            return Layout(positions=_columns(tokens))
+        return Layout(positions=jnp.where(segments >= 0, count_earlier(segments), 0), segments=segments)
 
     @property
     def documents(self) -> Array:
@@ -37,6 +40,16 @@ class Layout:
         """The column of each row's last real token."""
         return jnp.where(self.real, _columns(self.positions), 0).max(1)
 
+    def check_unbroken(self, who: str) -> None:
+        if self.segments is None or not known(self.segments, self.positions):
+            return
+        segments, positions = np.asarray(self.segments), np.asarray(self.positions)
+        if (resumed := (segments[:, 1:] != segments[:, :-1]) & (positions[:, 1:] > 0)).any():
+            row, column = np.argwhere(resumed)[0] + (0, 1)
+            raise ValueError(
+                f"{who} needs each document's tokens side by side, but in row {row} one resumes at column {column}."
+            )
+
 
 def _columns(like: Array) -> Array:
     return jnp.zeros_like(like, jnp.int32) + jnp.arange(like.shape[1], dtype=jnp.int32)
@@ -48,4 +61,5 @@ def count_earlier(*labels: Array) -> Array:
     *ordered, origin = lax.sort((*labels, columns), num_keys=len(labels))
     opens_run = jnp.stack([x != jnp.roll(x, 1, axis=1) for x in ordered]).any(0)
     counts = columns - lax.cummax(jnp.where(opens_run, columns, 0), axis=1)
-    return lax.sort((origin, counts))[1]
+    _, in_place = lax.sort((origin, counts))
+    return in_place

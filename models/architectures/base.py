@@ -1,39 +1,30 @@
 """What the architectures share at either end of their stacks."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from models import inputs, parts, positions
-from models.cache import Cache
-from models.config import Config
-from models.layout import Layout
-from models.stack import Memory, Run, Stack
+from ..config import Config
+from ..layers import parts
+from ..layers.cache import Cache
+from ..layers.embeddings import Embeddings
+from ..layers.layout import Layout
+from ..layers.stack import Memory, Run, Stack
+from . import inputs
 
 
-class Embeddings(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.tokens = parts.table(config, config.vocab_size, rngs)
-        self.types = parts.table(config, config.token_types, rngs) if config.token_types else None
-        self.positions = parts.table(config, config.max_positions, rngs) if config.positions == "learned" else None
-        self.norm = parts.norm(config, rngs) if config.embedding_norm else None
+class Runtime(TypedDict, total=False):
+    """The settings that can change while the weights stay."""
 
-    @jax.jit
-    def __call__(self, tokens: Array, layout: Layout, types: Array | None = None) -> Array:
-        x = parts.look_up(self.tokens, jnp.where(layout.real, tokens, 0))
-        if self.types:
-            x += parts.look_up(
-                self.types, jnp.zeros_like(tokens) if types is None else jnp.where(layout.real, types, 0)
-            )
-        if self.positions:
-            x += parts.look_up(self.positions, positions.learned_rows(self.config, tokens, layout))
-        return self.norm(x) if self.norm else x
+    implementation: str | None
+    attention_fn: Callable[..., Array]
+    dtype: DTypeLike
 
 
 class Model(nnx.Module):
@@ -46,9 +37,9 @@ class Model(nnx.Module):
         """A model with shapes in place of weights."""
         return jax.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0)))
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: Unpack[Runtime]) -> Self:
         """The same weights under another `implementation`, `attention_fn` or `dtype`."""
-        if unknown := changes.keys() - {"implementation", "attention_fn", "dtype"}:
+        if unknown := changes.keys() - Runtime.__optional_keys__:
             raise TypeError(f"replace takes implementation, attention_fn and dtype, got {', '.join(sorted(unknown))}.")
         structure = jax.tree.structure(self.abstract(dataclasses.replace(self.config, **changes)))
         return jax.tree.unflatten(structure, jax.tree.leaves(self))
@@ -73,10 +64,10 @@ class LanguageModel(Model):
         )
         return logits * config.width**-0.5 if config.scale_output else logits
 
-    def decode(self, tokens: Array, layout: Layout, cache: Cache | None = None, memory: Memory | None = None) -> Run:
+    def decode(self, tokens: Array, layout: Layout, *, cache: Cache | None = None, memory: Memory | None = None) -> Run:
         if (memory is None) != (self.decoder.blocks[0].cross is None):
             raise ValueError("An encoder-decoder needs memory=model.encode(input_ids), and a decoder takes none.")
-        return self.decoder(self.embeddings(tokens, layout), layout, cache, memory)
+        return self.decoder(self.embeddings(tokens, layout), layout, cache=cache, memory=memory)
 
     @jax.jit
     def next_logits(self, run: Run) -> Array:
@@ -84,16 +75,16 @@ class LanguageModel(Model):
 
     def init_cache(self, rows: int, capacity: int) -> Cache:
         """An empty cache with room for at least `capacity` tokens in each row."""
-        return Cache.empty(self.config, len(self.decoder.blocks), rows, capacity)
+        return Cache.empty(self.config, layers=len(self.decoder.blocks), rows=rows, capacity=capacity)
 
     def extend(
         self, cache: Cache, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, memory: Memory | None = None
     ) -> tuple[Array, Cache]:
         """Adds a prompt or a single token to each row. Returns the next token's logits, `[B, vocab]`, and the cache."""
-        tokens, layout = inputs.tokens_and_layout(self.config, input_ids, attention_mask, None)
+        tokens, layout = inputs.tokens_and_layout(self.config, input_ids, mask=attention_mask)
         cache.check_suits(self.config, len(self.decoder.blocks))
         layout = cache.place(layout)
         inputs.check_positions(self.config, layout.positions)
-        run = self.decode(tokens, layout, cache, memory)
+        run = self.decode(tokens, layout, cache=cache, memory=memory)
         assert run.cache is not None
         return self.next_logits(run), run.cache
