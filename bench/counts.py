@@ -15,7 +15,8 @@ from bench import compiler, contenders
 from bench.report import OURS, markdown
 from bench.training import TrainingStep
 from bench.workloads import Workload
-from pallas_attn import api, plan
+from pallas_attn import api
+from pallas_attn.algorithm.block_sparsity import TileGrid, classify
 
 
 def tiles_visited(w: Workload, name: str) -> list[float]:
@@ -28,7 +29,7 @@ def tiles_visited(w: Workload, name: str) -> list[float]:
         x = w.inputs()
         options = {rule: value for rule, value in w.options(x).items() if rules is None or rule in rules}
         problem = api.problem_of(x["q"], x["k"], x["v"], **options)
-        return plan.classify(problem, plan.Grid(w.queries, w.tokens, 128, 128, transposed=False)).touched.mean()
+        return classify(problem, TileGrid(queries=w.queries, keys=w.tokens, rows=128, columns=128)).nonempty.mean()
 
     causality = () if w.new_tokens else ("is_causal",)  # With an offset, tokamax needs a dense mask for it.
     passes = [None, None] if name == OURS else [(*causality, "local_window_size", "key_value_seq_lengths"), causality]

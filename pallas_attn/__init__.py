@@ -2,9 +2,9 @@
 
 from pallas_attn.api import choose_implementation, dot_product_attention, merge_attention
 from pallas_attn.biases import ALiBi, RelativeBias
+from pallas_attn.core.tuning import Tiles, Tuning
 from pallas_attn.flax_adapter import AttentionInputs, flax_attention_fn
-from pallas_attn.tuning import Tiles, Tuning
-from pallas_attn.vjp import RESIDUAL_NAME
+from pallas_attn.transforms.vjp import RESIDUAL_NAME
 
 __all__ = [
     "RESIDUAL_NAME",

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 import pallas_attn
-from pallas_attn.dispatch import NAMES
+from pallas_attn.backends.dispatch import NAMES
 
 BATCH, HEADS, KEY_HEADS = 2, 8, 2
 TOLERANCE = 7e-3  # Relative, in the Frobenius norm: about three roundings to bfloat16.

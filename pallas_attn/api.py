@@ -1,28 +1,84 @@
 """The public functions."""
 
-import dataclasses
-import functools
-import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_attn import arguments, dispatch, vjp
+from pallas_attn import arguments
+from pallas_attn.algorithm import softmax
+from pallas_attn.algorithm.masking import FAR
+from pallas_attn.algorithm.scores import LOWEST, Units
+from pallas_attn.backends import dispatch
 from pallas_attn.biases import Bias
-from pallas_attn.problem import Operands, Problem, Settings, accumulator_for
-from pallas_attn.target import Target
-from pallas_attn.tracing import usual_rules
-from pallas_attn.tuning import Tuning
-from pallas_attn.visibility import FAR
+from pallas_attn.core.arrays import accumulator_for, per_query
+from pallas_attn.core.passes import Attended
+from pallas_attn.core.problem import Problem, Settings
+from pallas_attn.core.target import Target
+from pallas_attn.core.tracing import usual_rules
+from pallas_attn.core.tuning import Tuning
+from pallas_attn.transforms import vjp
 
 type Window = int | tuple[int | None, int | None]
 type Biases = Bias | tuple[Bias, ...]
 
 
+class Options(TypedDict, total=False):
+    """The keyword arguments of `dot_product_attention` that leave the type of its result as it is."""
+
+    scale: ArrayLike | None
+    is_causal: bool
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None
+    query_seq_lengths: ArrayLike | None
+    key_value_seq_lengths: ArrayLike | None
+    local_window_size: Window | None
+    query_offset: ArrayLike | None
+    logits_soft_cap: float | None
+    sinks: ArrayLike | None
+    dropout_rate: float
+    dropout_rng: Array | None
+    broadcast_dropout: bool
+    reproducible: bool
+    implementation: str | None
+    tuning: Tuning | None
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: Biases | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Array: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: Biases | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Array, Array]: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: Biases | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[Options],
+) -> Array | tuple[Array, Array]: ...
 @usual_rules()
 def dot_product_attention(
     query: ArrayLike,
@@ -47,7 +103,7 @@ def dot_product_attention(
     reproducible: bool = False,
     implementation: str | None = None,
     tuning: Tuning | None = None,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """Computes `softmax(cap(scale * query·key) + bias) · value` over the keys that each query may see.
 
     A key is visible only if every rule allows it. A query that sees none gives zeros and has no gradient.
@@ -80,68 +136,91 @@ def dot_product_attention(
     Returns:
         `[*B, T, H, Dv]` in the dtype of the inputs, and the log-sum-exp if `return_residual` is set.
     """
-    out, lse = vjp.attend(_problem(**locals()), return_residual)
+    problem = problem_of(
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        segment_ids=segment_ids,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        query_offset=query_offset,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        reproducible=reproducible,
+        implementation=implementation,
+        tuning=tuning,
+    )
+    out, lse = vjp.attend(problem, return_residual)
     out = out.astype(jnp.result_type(*jax.tree.leaves(query)))  # 8-bit floats were widened.
     return (out, lse) if return_residual else out
 
 
-def _problem(**given: Any) -> Problem:
-    query, key, value = arguments.tensors(given["query"], given["key"], given["value"])
-    *batch, queries, heads, head_size = query.shape
-    keys = key.shape[-3]
-    scores = (*batch, heads, queries, keys)
-    accumulator = accumulator_for(query.dtype)
-
-    def optional(name: str, check: Any, *more: Any) -> Any:
-        return None if given[name] is None else check(name, given[name], *more)
-
-    biases, slopes, table = arguments.biases(given["bias"], scores, accumulator)
-    static_scale, traced_scale = arguments.scale(given["scale"], head_size, len(scores), accumulator)
-    settings = Settings(
-        static_scale,
-        *arguments.window(given["local_window_size"], given["is_causal"]),
-        soft_cap=arguments.soft_cap(given["logits_soft_cap"]),
-        dropout_rate=arguments.dropout_rate(given["dropout_rate"]),
-        reproducible=bool(given["reproducible"]),
-        implementation=dispatch.check_name(given["implementation"]),
-        tuning=arguments.tuning(given["tuning"]),
-    )
-    offset = optional("query_offset", arguments.per_row, tuple(batch), -FAR // 2, FAR // 2)
-    uses_positions = any(x is not None for x in (settings.left, settings.right, slopes, table))
-    if uses_positions and offset is None and queries != keys:
-        raise ValueError(
-            f"With {queries} queries and {keys} keys, causality, windows and position biases need query_offset, the "
-            f"position of the first query among the keys: {keys - queries} aligns the last query with the last key, "
-            "as in decoding, and 0 aligns the first with the first."
-        )
-    operands = Operands(
-        scale=traced_scale,
-        biases=biases,
-        slopes=slopes,
-        sinks=optional("sinks", arguments.per_head, scores, accumulator),
-        mask=None if given["mask"] is None else arguments.mask(given["mask"], scores),
-        query_lengths=optional("query_seq_lengths", arguments.per_row, tuple(batch), 0, queries),
-        key_lengths=optional("key_value_seq_lengths", arguments.per_row, tuple(batch), 0, keys),
-        offset=offset if uses_positions else None,
-    )
-    if given["segment_ids"] is not None:
-        query_ids, key_ids = arguments.segments(given["segment_ids"], scores)
-        operands = dataclasses.replace(operands, query_segments=query_ids, key_segments=key_ids)
-    if settings.dropout_rate:
-        query_noise, key_noise = arguments.noise(given["dropout_rng"], given["broadcast_dropout"], scores)
-        operands = dataclasses.replace(operands, query_noise=query_noise, key_noise=key_noise)
-    return Problem(query, key, value, table, operands, settings)
-
-
 @usual_rules()
-def problem_of(*args: Any, **options: Any) -> Problem:
+def problem_of(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: Biases | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool = False,
+    **options: Unpack[Options],
+) -> Problem:
     """What `dot_product_attention` makes of these arguments."""
-    bound = inspect.signature(dot_product_attention).bind(*args, **options)
-    bound.apply_defaults()
-    return _problem(**bound.arguments)
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"dot_product_attention has no arguments {sorted(unknown)}.")
+    query, key, value = arguments.tensors(query, key, value)
+    batch, (queries, heads, head_size), keys = query.shape[:-3], query.shape[-3:], key.shape[-3]
+    scores, accumulator = (*batch, heads, queries, keys), accumulator_for(query.dtype)
+
+    static_scale, traced_scale = arguments.scale(options.get("scale"), head_size, len(scores), accumulator)
+    left, right = arguments.window(options.get("local_window_size"), options.get("is_causal"))
+    settings = Settings(
+        scale=static_scale,
+        left=left,
+        right=right,
+        soft_cap=arguments.soft_cap(options.get("logits_soft_cap")),
+        dropout_rate=arguments.dropout_rate(options.get("dropout_rate", 0.0)),
+        reproducible=bool(options.get("reproducible")),
+        implementation=dispatch.check_name(options.get("implementation")),
+        tuning=arguments.tuning(options.get("tuning")),
+    )
+    sinks = options.get("sinks")
+    operands = arguments.biases(bias, scores, accumulator).replace(
+        scale=traced_scale,
+        sinks=None if sinks is None else arguments.per_head("sinks", sinks, scores, accumulator),
+        mask=None if mask is None else arguments.mask(mask, scores),
+        query_lengths=arguments.per_row("query_seq_lengths", options.get("query_seq_lengths"), batch, 0, queries),
+        key_lengths=arguments.per_row("key_value_seq_lengths", options.get("key_value_seq_lengths"), batch, 0, keys),
+    )
+    offset = arguments.per_row("query_offset", options.get("query_offset"), batch, -FAR // 2, FAR // 2)
+    if (left, right) != (None, None) or operands.where(lambda _, declaration: declaration.positional).leaves():
+        if offset is None and queries != keys:
+            raise ValueError(
+                f"With {queries} queries and {keys} keys, causality, windows and position biases need query_offset, "
+                f"the position of the first query among the keys: {keys - queries} aligns the last query with the "
+                "last key, as in decoding, and 0 aligns the first with the first."
+            )
+        operands = operands.replace(offset=offset)
+    if (segment_ids := options.get("segment_ids")) is not None:
+        query_ids, key_ids = arguments.segments(segment_ids, scores)
+        operands = operands.replace(query_segments=query_ids, key_segments=key_ids)
+    if settings.dropout_rate:
+        is_broadcast = options.get("broadcast_dropout", False)
+        query_noise, key_noise = arguments.noise(options.get("dropout_rng"), is_broadcast, scores)
+        operands = operands.replace(query_noise=query_noise, key_noise=key_noise)
+    return Problem(query=query, key=key, value=value, operands=operands, settings=settings)
 
 
-def choose_implementation(*args: Any, **options: Any) -> dispatch.Choice:
+def choose_implementation(*args: object, **options: object) -> dispatch.Choice:
     """Says which implementation `dot_product_attention` takes for these arguments on the default device, and why.
 
     Arrays may be given as `jax.ShapeDtypeStruct`s. Nothing is computed.
@@ -174,7 +253,6 @@ def merge_attention(outputs: Sequence[ArrayLike], residuals: Sequence[ArrayLike]
             f"[*batch, queries, heads], got outputs {shapes[0]} and residuals {shapes[1]}."
         )
     outs, lses = jnp.stack(list(outputs)), jnp.stack(list(residuals))
-    sees = functools.reduce(jnp.logical_or, lses != -jnp.inf)
-    lses = jnp.where(sees, lses, 0)  # Keeps NaN out of the gradients of rows that see nothing.
-    out = (outs * jax.nn.softmax(lses, 0)[..., None]).sum(0)
-    return out.astype(outs.dtype), jnp.where(sees, jax.nn.logsumexp(lses, 0), -jnp.inf)
+    lses = jnp.where(lses == -jnp.inf, LOWEST, lses)  # Keeps NaN out of the gradients of rows that see nothing.
+    merged = softmax.merge(Attended(outs, softmax.of_one_score(per_query(lses), Units())), Units())
+    return merged.out.astype(outs.dtype), softmax.log_sum_exp(merged.stats, Units())

@@ -3,21 +3,25 @@
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from pallas_attn import dropout
+from pallas_attn.algorithm import dropout
+from pallas_attn.algorithm.masking import FAR
 from pallas_attn.biases import ALiBi, RelativeBias
-from pallas_attn.problem import Shape
-from pallas_attn.tuning import Tuning
-from pallas_attn.visibility import FAR
+from pallas_attn.core.arrays import Shape
+from pallas_attn.core.operands import Operands
+from pallas_attn.core.tuning import Tuning
+
+type Given = Array | np.ndarray  # An argument that is known to be an array.
 
 
-def _array(name: str, x: Any) -> Any:
+def _array(name: str, x: object) -> Given:
     """NumPy's arrays stay as they are for now: JAX would wrap their 64-bit integers silently."""
     if isinstance(x, Array | np.ndarray):
         return x
@@ -27,21 +31,21 @@ def _array(name: str, x: Any) -> Any:
     return array
 
 
-def _floats(name: str, x: Any, hint: str = "") -> Array:
+def _floats(name: str, x: object, hint: str = "") -> Array:
     x = _array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a float dtype, got {x.dtype}.{hint}")
     return jnp.asarray(x)
 
 
-def _integers(name: str, x: Any) -> Any:
+def _integers(name: str, x: object) -> Given:
     x = _array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {x.dtype}.")
     return x
 
 
-def _with_rank(name: str, x: Any, target: Shape, axes: str) -> Any:
+def _with_rank[X: (Array, np.ndarray, Given)](name: str, x: X, target: Shape, axes: str) -> X:
     """Adds or drops leading axes of size 1, having checked that `x` broadcasts to `target`."""
     shape = (1,) * (len(target) - x.ndim) + x.shape
     while len(shape) > len(target) and shape[0] == 1:  # `jax.nn` takes an unbatched call as a batch of one.
@@ -51,7 +55,7 @@ def _with_rank(name: str, x: Any, target: Shape, axes: str) -> Any:
     return x.reshape(shape)
 
 
-def tensors(query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:
+def tensors(query: object, key: object, value: object) -> tuple[Array, Array, Array]:
     q, k, v = _floats("query", query), _floats("key", key), _floats("value", value)
     shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
     if not q.dtype == k.dtype == v.dtype:
@@ -74,14 +78,14 @@ def tensors(query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:
     return q, k, v
 
 
-def per_head(name: str, x: Any, scores: Shape, dtype: Any) -> Array:
+def per_head(name: str, x: object, scores: Shape, dtype: DTypeLike) -> Array:
     x = _floats(name, x)
     if x.shape != (scores[-3],):
         raise ValueError(f"{name} must have one value for each query head, shape ({scores[-3]},), got {x.shape}.")
     return x.astype(dtype).reshape((1,) * (len(scores) - 3) + (-1, 1, 1))
 
 
-def _flatten(bias: Any) -> Iterator[Any]:
+def _flatten(bias: object) -> Iterator[object]:
     if isinstance(bias, tuple):
         for part in bias:
             yield from _flatten(part)
@@ -91,8 +95,8 @@ def _flatten(bias: Any) -> Iterator[Any]:
         yield bias
 
 
-def biases(bias: Any, scores: Shape, dtype: Any) -> tuple[tuple[Array, ...], Array | None, Array | None]:
-    """The bias arrays, the slopes and the table. Biases of one kind and shape are added up."""
+def biases(bias: object, scores: Shape, dtype: DTypeLike) -> Operands[Array]:
+    """The operands that `bias` stands for. Biases of one kind and shape are added up."""
     arrays: dict[Shape, Array] = {}
     slopes = table = None
     for part in _flatten(bias):
@@ -106,14 +110,14 @@ def biases(bias: Any, scores: Shape, dtype: Any) -> tuple[tuple[Array, ...], Arr
             x = _floats("bias", part, " Pass booleans as mask, where True means visible.")
             x = _readable(_with_rank("bias", x, scores, "[*batch, heads, queries, keys]"), dtype)
             arrays[x.shape] = arrays[x.shape].astype(dtype) + x if x.shape in arrays else x
-    return tuple(arrays.values()), slopes, table
+    return Operands(biases=tuple(arrays.values()), slopes=slopes, table=table)
 
 
-def _readable(x: Array, accumulator: Any) -> Array:
+def _readable(x: Array, accumulator: DTypeLike) -> Array:
     return x if x.dtype in (jnp.bfloat16, jnp.float16, jnp.float32) else x.astype(accumulator)
 
 
-def _table(table: Any, scores: Shape, dtype: Any) -> Array:
+def _table(table: object, scores: Shape, dtype: DTypeLike) -> Array:
     x = _floats("RelativeBias's table", table)
     if x.ndim != 2 or x.shape[0] != scores[-3] or x.shape[1] % 2 == 0:
         raise ValueError(f"RelativeBias's table must have shape ({scores[-3]}, 2 * reach + 1), got {x.shape}.")
@@ -125,7 +129,7 @@ def _widen(table: Array, other: Array) -> Array:
     return jnp.pad(table, [(0, 0)] * (table.ndim - 1) + [(extra, extra)], mode="edge")
 
 
-def booleans(x: Any) -> Any:
+def booleans(x: object) -> Given:
     x = _array("mask", x)
     if x.dtype != bool:
         raise TypeError(
@@ -135,21 +139,21 @@ def booleans(x: Any) -> Any:
     return x
 
 
-def mask(x: Any, scores: Shape) -> Array:
+def mask(x: object, scores: Shape) -> Array:
     return jnp.asarray(_with_rank("mask", booleans(x), scores, "[*batch, heads, queries, keys]"))
 
 
-def segments(ids: Any, scores: Shape) -> tuple[Array, Array]:
+def segments(ids: object, scores: Shape) -> tuple[Array, Array]:
     *batch, _, queries, keys = scores
-    is_pair = isinstance(ids, tuple)
-    if (is_pair and len(ids) != 2) or (not is_pair and queries != keys):
+    is_pair, given = isinstance(ids, tuple), ids if isinstance(ids, tuple) else (ids, ids)
+    if len(given) != 2 or (not is_pair and queries != keys):
         raise ValueError(
             f"With {queries} queries and {keys} keys, segment_ids must be a pair (query ids, key ids)"
-            + (f", got a tuple of {len(ids)}." if is_pair else ", got one array.")
+            + (f", got a tuple of {len(given)}." if is_pair else ", got one array.")
         )
     pair = []
-    for x, length in zip(ids if is_pair else (ids, ids), (queries, keys), strict=True):
-        x = _integers("segment_ids", x)
+    for side, length in zip(given, (queries, keys), strict=True):
+        x = _integers("segment_ids", side)
         if x.shape[-1:] != (length,):
             raise ValueError(f"segment_ids must have shape {(*batch, length)}, got {x.shape}.")
         pair.append(_with_rank("segment_ids", x, (*batch, length), "[*batch, tokens]"))
@@ -157,16 +161,16 @@ def segments(ids: Any, scores: Shape) -> tuple[Array, Array]:
     return jnp.where(q < 0, -1, q)[..., None, :, None], jnp.where(k < 0, -2, k)[..., None, None, :]
 
 
-def _narrow(q: Any, k: Any) -> tuple[Array, Array]:
+def _narrow(q: Given, k: Given) -> tuple[Array, Array]:
     """Ids as int32. Those that might not fit are replaced by their rank among all the ids."""
 
-    def fits(x: Any) -> bool:
+    def fits(x: Given) -> bool:
         if isinstance(x, np.ndarray):
             return bool(np.array_equal(x, x.astype(np.int32)))
         return np.can_cast(x.dtype, np.int32)
 
     if not (fits(q) and fits(k)):
-        xp: Any = np if isinstance(q, np.ndarray) and isinstance(k, np.ndarray) else jnp
+        xp: ModuleType = np if isinstance(q, np.ndarray) and isinstance(k, np.ndarray) else jnp
         wide = np.uint64 if xp is np else jax.dtypes.canonicalize_dtype(np.uint64)
         if any(isinstance(x, np.ndarray) and x.max(initial=0) > np.iinfo(wide).max for x in (q, k)):
             raise ValueError("segment_ids beyond 32 bits need jax_enable_x64, or NumPy arrays on both sides.")
@@ -175,20 +179,23 @@ def _narrow(q: Any, k: Any) -> tuple[Array, Array]:
     return jnp.asarray(q.astype(np.int32)), jnp.asarray(k.astype(np.int32))
 
 
-def per_row(name: str, x: Any, batch: Shape, least: int, most: int) -> Array:
+def per_row(name: str, x: object, batch: Shape, least: int, most: int) -> Array | None:
     """Integers `[*B]`, clipped to the range in which they make a difference."""
+    if x is None:
+        return None
     x = _with_rank(name, _integers(name, x), batch, "[*batch]")
     limits = jnp.iinfo(x.dtype)
     return jnp.asarray(x.clip(max(least, limits.min), min(most, limits.max)).astype(np.int32))[..., None, None, None]
 
 
-def _static(x: Any) -> Any:
+def _static(x: object) -> object:
     """A NumPy or JAX scalar as a Python one, unless it is traced."""
-    is_known = isinstance(x, Array | np.ndarray | np.generic) and not isinstance(x, jax.core.Tracer)
-    return x.item() if is_known and not x.ndim else x
+    if isinstance(x, Array | np.ndarray | np.generic) and not (x.ndim or isinstance(x, jax.core.Tracer)):
+        return x.item()
+    return x
 
 
-def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
+def window(size: object, is_causal: object) -> tuple[int | None, int | None]:
     if not isinstance(_static(is_causal), int | None):
         raise TypeError(f"is_causal must be a Python bool (static under jit), got {is_causal!r}.")
     sides = tuple(map(_static, size if isinstance(size, tuple | list) else (size, size)))
@@ -197,11 +204,11 @@ def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
             "local_window_size must be a Python integer that is not negative, or a pair (left, right) of them "
             f"with None for an open side, got {size!r}."
         )
-    left, right = (None if s is None or s >= FAR else int(s) for s in sides)
+    left, right = (int(s) if isinstance(s, int) and s < FAR else None for s in sides)
     return left, 0 if is_causal else right
 
 
-def scale(x: Any, head_size: int, rank: int, dtype: Any) -> tuple[float | None, Array | None]:
+def scale(x: object, head_size: int, rank: int, dtype: DTypeLike) -> tuple[float | None, Array | None]:
     """The scale as a Python number, or else as an operand."""
     if x is None:
         return head_size**-0.5, None
@@ -215,25 +222,25 @@ def scale(x: Any, head_size: int, rank: int, dtype: Any) -> tuple[float | None, 
     return number, None
 
 
-def soft_cap(x: Any) -> float | None:
+def soft_cap(x: object) -> float | None:
     if x is not None and not (isinstance(x, numbers.Real) and 0 < float(x) < math.inf):
         raise ValueError(f"logits_soft_cap must be a positive Python number, or None for no cap, got {x!r}.")
     return None if x is None else float(x)
 
 
-def dropout_rate(rate: Any) -> float:
+def dropout_rate(rate: object) -> float:
     if not (isinstance(rate, numbers.Real) and 0 <= float(rate) <= 1):
         raise ValueError(f"dropout_rate must be a Python number from 0 to 1, got {rate!r}.")
     return float(rate)
 
 
-def tuning(x: Any) -> Tuning:
+def tuning(x: object) -> Tuning:
     if not isinstance(x, Tuning | None):
         raise TypeError(f"tuning must be a pallas_attn.Tuning or None, got {x!r}.")
     return x or Tuning()
 
 
-def noise(rng: Any, broadcast: bool, scores: Shape) -> tuple[Array, Array]:
+def noise(rng: object, broadcast: bool, scores: Shape) -> tuple[Array, Array]:
     if not isinstance(rng, Array | np.ndarray):
         raise ValueError(f"A dropout_rate above 0 needs dropout_rng, a key from jax.random.key, got {rng!r}.")
     is_typed = jnp.issubdtype(rng.dtype, jax.dtypes.prng_key)

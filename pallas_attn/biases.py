@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_attn.problem import accumulator_for
-from pallas_attn.tracing import usual_rules
+from pallas_attn.core.arrays import accumulator_for
+from pallas_attn.core.tracing import usual_rules
 
 
 @jax.tree_util.register_dataclass

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_attn import arguments
 from pallas_attn.api import Biases, dot_product_attention
 from pallas_attn.biases import ALiBi, RelativeBias
-from pallas_attn.tracing import usual_rules
+from pallas_attn.core.tracing import usual_rules
 
 type Mask = ArrayLike | Callable[[], ArrayLike]
 
@@ -164,7 +164,8 @@ def _intersect(*masks: Mask) -> Mask:
     """A function if any of them is one, so that nothing of the scores' size is stored."""
 
     def visible() -> Array:
-        return functools.reduce(jnp.logical_and, (arguments.booleans(x() if callable(x) else x) for x in masks))
+        each = (jnp.asarray(arguments.booleans(x() if callable(x) else x)) for x in masks)
+        return functools.reduce(jnp.logical_and, each)
 
     return visible if any(map(callable, masks)) else visible()
 

@@ -1,1 +1,1 @@
-"""Back ends differ only in how tiles move and multiply. Each has `unsupported`, `forward` and `backward`."""
+"""Back ends differ only in how tiles move and multiply. `dispatch` chooses among them."""

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_attn import dropout
-from pallas_attn.problem import Problem
+from pallas_attn.algorithm import dropout
+from pallas_attn.core.problem import Problem
 
 
 def attend(problem: Problem) -> tuple[Array, Array]:
@@ -19,17 +19,17 @@ def attend(problem: Problem) -> tuple[Array, Array]:
     k, v = (jnp.repeat(x, problem.group, axis=-2) for x in (k, v))
 
     scores = jnp.einsum("...thd,...shd->...hts", q, k, precision="highest")
-    scores *= o.scale if settings.scale is None else settings.scale
+    scores *= (settings.scale or 0.0) if o.scale is None else o.scale
     if settings.soft_cap:
         scores = settings.soft_cap * jnp.tanh(scores / settings.soft_cap)
     biases = [bias.astype(dtype) for bias in o.biases]
     if o.slopes is not None:
         biases.append(-o.slopes * abs(distance))
-    if problem.table is not None:
-        reach = problem.table.shape[-1] // 2
+    if o.table is not None:
+        reach = o.table.shape[-1] // 2
         entry = jnp.clip(distance, -reach, reach) + reach
         entry = entry.reshape((1,) * (scores.ndim - entry.ndim) + entry.shape)
-        biases.append(jnp.take_along_axis(problem.table.astype(dtype), entry, axis=-1))
+        biases.append(jnp.take_along_axis(o.table.astype(dtype), entry, axis=-1))
     scores += sum(biases)
 
     rules = [
@@ -44,7 +44,7 @@ def attend(problem: Problem) -> tuple[Array, Array]:
     for rule in rules:
         scores = jnp.where(rule, scores, -jnp.inf)
 
-    sink = jnp.broadcast_to(-jnp.inf if o.sinks is None else o.sinks, problem.statistic_shape).astype(dtype)
+    sink = jnp.broadcast_to(-jnp.inf if o.sinks is None else o.sinks, problem.stats_shape).astype(dtype)
     scores = jnp.concatenate([scores, sink], axis=-1)
     sees = (scores != -jnp.inf).any(-1, keepdims=True)
     scores = jnp.where(sees, scores, 0)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import pallas_attn
-from pallas_attn import ALiBi, RelativeBias, dispatch, dot_product_attention
+from pallas_attn import ALiBi, RelativeBias, dot_product_attention
+from pallas_attn.backends import dispatch
 from tests.support.compare import qkv
 
 Q, K, V = qkv(B=2, T=8, H=4, K=2)

@@ -2,9 +2,9 @@
 
 import jax
 import pytest
+from pallas_attn.backends.hopper.memory import Ring
 
 from pallas_attn import dot_product_attention
-from pallas_attn.backends.hopper.memory import Ring
 from tests.support import interpreter
 from tests.support.compare import qkv
 

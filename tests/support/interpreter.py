@@ -20,8 +20,9 @@ from jax._src.state import indexing
 from jax._src.state.types import AbstractRef
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn import dispatch, passes
-from pallas_attn.target import Target
+from pallas_attn.backends import dispatch
+from pallas_attn.core.target import Target
+from pallas_attn.transforms.primitives import Call
 
 # With so few multiprocessors, even small cases make each block claim several items.
 CARDS = {"hopper": Target("cuda", "H100", (9, 0), cores=2), "ampere": Target("cuda", "RTX 4090", (8, 9), cores=2)}
@@ -29,7 +30,7 @@ ONE_LAUNCH, ONE_STORE, ATOMIC = threading.Lock(), threading.Lock(), threading.Lo
 RULES = {}
 STOCK_INTERPRET = jaxpr_interpret.JaxprInterpreter.interpret
 STOCK_STORE, STOCK_CALLBACK = gpu_callbacks.copy_smem_to_gmem, callback.io_callback_impl
-STOCK_TO_INT, STOCK_RUN = shared_memory._to_int, passes.Call.run
+STOCK_TO_INT, STOCK_RUN = shared_memory._to_int, Call.run
 in_flight = collections.defaultdict(collections.deque)  # For each warpgroup, the wgmmas it has not waited for.
 copying = collections.defaultdict(collections.deque)  # Likewise for cp.async.
 
@@ -257,7 +258,7 @@ def _interpreted(call):
 
 def _run(call, platform, *leaves):
     """The interpreter's effects cannot pass through `checkpoint` or `shard_map`, so each pass runs in a callback."""
-    if call.arguments.unflatten(leaves)[0].settings.implementation not in dispatch.KERNELS:
+    if call.arguments(leaves).problem.settings.implementation not in dispatch.KERNELS:
         return STOCK_RUN(call, platform, *leaves)
 
     def run(*arrays):
@@ -272,7 +273,7 @@ def _run(call, platform, *leaves):
 def installed(name, capture):
     """Makes `implementation=name` run. Races are only printed, so `capture` is pytest's `capsys`."""
     patches = [
-        (passes.Call, "run", _run),
+        (Call, "run", _run),
         (Target, "of", lambda platform=None: CARDS[name] if platform in (None, "cuda") else Target(platform, platform)),
         (jaxpr_interpret.JaxprInterpreter, "interpret", _interpret),
         (gpu_callbacks, "copy_smem_to_gmem", _store),

@@ -1,6 +1,6 @@
 """Pallas Mosaic GPU kernels on mma, for Ampere and Ada cards and for newer ones that have no kernels of their own."""
 
 from pallas_attn.backends.ampere import architecture
-from pallas_attn.backends.kernels.backend import KernelBackend
+from pallas_attn.backends.mosaic.backend import MosaicBackend
 
-BACKEND = KernelBackend(architecture)
+BACKEND = MosaicBackend(architecture)

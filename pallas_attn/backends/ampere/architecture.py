@@ -1,19 +1,20 @@
 """Ampere's tile sizes and buffering: choices that affect speed and nothing else."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jax import lax
 
 from pallas_attn.backends.ampere import backward, forward
-from pallas_attn.backends.ampere.block import Block, Shared
-from pallas_attn.backends.kernels.tiles import size_of
-from pallas_attn.backends.kernels.work import Global, Kernel, Work
-from pallas_attn.problem import Problem, Wanted
-from pallas_attn.target import Target
-from pallas_attn.tuning import Tiles
+from pallas_attn.backends.ampere.block import Block, SharedMemory
+from pallas_attn.backends.mosaic.architecture import Buffers, Kernel
+from pallas_attn.backends.mosaic.layouts import MmaLayout, TileLayout
+from pallas_attn.backends.mosaic.refs import size_of
+from pallas_attn.backends.mosaic.spec import BackwardSpec, ForwardSpec, Pass, Spec
+from pallas_attn.core.problem import Problem
+from pallas_attn.core.target import Target
+from pallas_attn.core.tuning import Tiles
 
-CLIPS = False
+LAYOUT: TileLayout = MmaLayout(staged=False)
 
 
 def unsupported(problem: Problem, target: Target) -> str | None:
@@ -21,7 +22,7 @@ def unsupported(problem: Problem, target: Target) -> str | None:
 
 
 def _is_plain(problem: Problem) -> bool:
-    return not (problem.operands.biases or problem.table is not None or problem.settings.dropout_rate)
+    return not (problem.operands.biases or problem.operands.table is not None or problem.settings.dropout_rate)
 
 
 def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
@@ -34,31 +35,32 @@ def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
     return [(128, 64 if size <= 64 and _is_plain(problem) else 32), (64, 32)]
 
 
-def backward_tiles(problem: Problem, wanted: Wanted, tensors: tuple[str, ...]) -> list[tuple[int, int]]:
-    held = sum(getattr(problem, name).shape[-1] for name in tensors[:2])
-    return [(64, 64)] * (held < 128) + [(64, 32)]
+def backward_tiles(problem: Problem, computes: Pass) -> list[tuple[int, int]]:
+    return [(64, 64)] * (computes.accumulator_width(problem) < 128) + [(64, 32)]
 
 
-def _kernel(
-    work: Work, target: Target, tuning: Tiles, compute: Callable[[Block, Any], None], exchanges: bool
+def _kernel[Outputs](
+    spec: Spec, target: Target, tuning: Tiles, compute: Callable[[Block, Outputs], None]
 ) -> Kernel | None:
-    def body(inputs: Global, outputs: Any, shared: Shared) -> None:
-        work.schedule.each_item(
-            lax.axis_index("block"), lambda item, _: compute(Block(inputs, shared, item), outputs[0]), None
+    def body(buffers: Buffers[Outputs, SharedMemory]) -> None:
+        spec.schedule.each_work_tile(
+            lax.axis_index("block"),
+            lambda work, _: compute(Block(buffers.inputs, buffers.scratch, work), buffers.outputs),
+            None,
         )
 
-    if work.grid.rows not in (64, 128) or work.grid.columns not in (32, 64, 128):
+    if spec.grid.rows not in (64, 128) or spec.grid.columns not in (32, 64, 128):
         return None
     for stages in (min(tuning.stages or 2, 2), 1):
-        shared = Shared.allocate(work, stages, exchanges, has_tma=target.capability >= (9,))
+        shared = SharedMemory.allocate(spec, stages, has_tma=target.capability >= (9,))
         if size_of(shared) <= target.shared_memory:
-            return Kernel(body, shared, blocks=work.schedule.units)
+            return Kernel(body=body, scratch=shared, blocks=spec.schedule.work_ids)
     return None
 
 
-def forward_kernel(work: Work, target: Target) -> Kernel | None:
-    return _kernel(work, target, work.problem.settings.tuning.forward, forward.compute, exchanges=False)
+def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
+    return _kernel(spec, target, spec.problem.settings.tuning.forward, forward.compute)
 
 
-def backward_kernel(work: Work, target: Target) -> Kernel | None:
-    return _kernel(work, target, work.problem.settings.tuning.backward, backward.compute, bool(work.outputs.columns))
+def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
+    return _kernel(spec, target, spec.problem.settings.tuning.backward, backward.compute)

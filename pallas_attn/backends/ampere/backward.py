@@ -1,46 +1,48 @@
 """The backward kernel. Gradients that cross blocks are added in float32 by atomics."""
 
 import functools
-from typing import Any
 
+import jax
 from jax import Array
 
 from pallas_attn.backends.ampere.block import Block, Factors, store
 from pallas_attn.backends.ampere.matmul import Factor, matmul
-from pallas_attn.backends.kernels import tiles
-from pallas_attn.backends.kernels.step import BackwardOutputs, Job, Step, Sums, each_job
+from pallas_attn.backends.mosaic.head_tile import HeadTile, RowGradients, each_head_tile
+from pallas_attn.backends.mosaic.outputs import BackwardOutputs, Output, Sums
+from pallas_attn.backends.mosaic.step import Step
 
-type Totals = tuple[Any, Any]  # For the outputs `rows` and `values`.
-
-
-def compute(block: Block, outputs: BackwardOutputs) -> None:
-    work = block.work
-
-    def run_job(n: Array, totals: Totals) -> tuple[Job, Totals]:
-        job, run_step, position = block.start(n, functools.partial(_step, block, outputs))
-        (sums, totals), _ = work.each_step(job.header, 0, run_step, ((job.start_sums(), totals), position))
-        job.store_sums(outputs.sums, sums)
-        return job, totals
-
-    rows, values = (None if x is None else tiles.zeros(work.grid.rows, x.shape[-1]) for x in outputs[:2])
-    job, totals = each_job(work, 0, work.grid.rows, run_job, (rows, values))
-    job.store_gradients(outputs, totals, store)
+type State = tuple[Sums[Array], RowGradients[Array]]
 
 
-def _step(
-    block: Block, outputs: BackwardOutputs, step: Step, factors: Factors, state: tuple[Sums, Totals]
-) -> tuple[Sums, Totals]:
-    (resident, (first, second)), (sums, (d_rows, d_values)) = factors, state
-    scored = step.score(matmul(resident[0], first.T))
+def compute(block: Block, outputs: BackwardOutputs[Output]) -> None:
+    spec = block.spec
+
+    def run_head(n: Array, gradients: RowGradients[Array]) -> tuple[HeadTile, RowGradients[Array]]:
+        loop = block.start(n)
+        sums = loop.tile.start_sums(outputs.sums)
+        sums, gradients = loop.run(functools.partial(_step, block, outputs), (sums, gradients))
+        loop.tile.store_sums(sums, outputs.sums)
+        return loop.tile, gradients
+
+    zeros = jax.tree.map(
+        lambda output: spec.layout.zeros(spec.grid.rows, output.spec.shape[-1]), RowGradients.among(outputs, spec)
+    )
+    tile, gradients = each_head_tile(spec, 0, spec.grid.rows, run_head, zeros)
+    tile.store_row_gradients(gradients, outputs, store)
+
+
+def _step(block: Block, outputs: BackwardOutputs[Output], step: Step, factors: Factors, state: State) -> State:
+    """The names are those of keys as rows. For dQ on its own, K and V trade places with Q and dO."""
+    (key, value), (query, d_out), (sums, (dk, dv)) = factors.resident, factors.streamed, state
+    scored = step.score(matmul(key, query.T))  # Sᵀ = K·Qᵀ
     weights = step.weights(scored)
-    if d_values is not None:
-        d_values = matmul(step.drop(weights, scored), second, d_values)
-    if d_rows is not None:
-        d_products, sums = step.differentiate(scored, weights, matmul(resident[1], second.T), sums, outputs, store)
-        d_rows = matmul(d_products, first, d_rows)
-        if (exchange := block.shared.exchange) is not None:
+    if dv is not None:
+        dv = matmul(step.drop(weights, scored), d_out, dv)  # dV += Pᵀ·dO
+    if dk is not None:
+        d_weights = matmul(value, d_out.T)  # dPᵀ = V·dOᵀ
+        d_products, sums = step.differentiate(scored, weights, d_weights, sums, outputs, store)
+        dk = matmul(d_products, query, dk)  # dK += dSᵀ·Q
+        if (exchange := block.shared.exchange) is not None and outputs.dq is not None:
             exchange[...] = d_products.astype(exchange.dtype)
-            step.job.store_query_gradient(
-                matmul(Factor(exchange).T, resident[0]), outputs.columns, step.column, 0, store
-            )
-    return sums, (d_rows, d_values)
+            step.tile.store_dq(matmul(Factor(exchange).T, key), outputs.dq, step.column, 0, store)  # dQ += dS·K
+    return sums, RowGradients(dk, dv)

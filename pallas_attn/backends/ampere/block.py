@@ -1,8 +1,8 @@
 """One warpgroup that loads for itself: the next tile is copied while this one is computed."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,129 +10,159 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn import plan
+from pallas_attn.algorithm.block_sparsity import Cursor, TileIterator
 from pallas_attn.backends.ampere.matmul import Factor
-from pallas_attn.backends.kernels.feed import Kind
-from pallas_attn.backends.kernels.schedule import Item
-from pallas_attn.backends.kernels.step import Job, Step
-from pallas_attn.backends.kernels.tiles import Ref, in_shared_memory, span, swizzle_for, zero_from
-from pallas_attn.backends.kernels.work import Global, Header, Work
-from pallas_attn.problem import Index
+from pallas_attn.backends.mosaic import compat
+from pallas_attn.backends.mosaic.aux_inputs import AuxKind
+from pallas_attn.backends.mosaic.head_tile import HeadTile
+from pallas_attn.backends.mosaic.inputs import Inputs
+from pallas_attn.backends.mosaic.outputs import Output
+from pallas_attn.backends.mosaic.refs import Ref, Window, barriers, matrices, span, swizzle_for, zero_from
+from pallas_attn.backends.mosaic.schedule import WorkTile
+from pallas_attn.backends.mosaic.spec import Pass, Spec, Tensors, TileInfo
+from pallas_attn.backends.mosaic.step import Step
+from pallas_attn.core.arrays import Index
 
-RESIDENT, STREAMED = range(2)  # The two groups of tensors.
+
+class Landing(NamedTuple):
+    """Shared memory for one side's tensors."""
+
+    tiles: Tensors[Ref]
+    barrier: Ref | None  # From Hopper on, Pallas copies by TMA, which needs one.
+
+    def wait(self) -> None:
+        if self.barrier is None:
+            plgpu.wait_gmem_to_smem(0)
+        else:
+            plgpu.barrier_wait(self.barrier)
+
+    def stage(self, step: Index) -> "Landing":
+        return self._replace(tiles=Tensors._make(x.at[step & (x.shape[0] - 1)] for x in self.tiles))
 
 
-class Shared(NamedTuple):
-    resident: tuple[Ref, ...]
-    streamed: tuple[Ref, ...]
+class SharedMemory(NamedTuple):
+    resident: Landing
+    streamed: Landing
     exchange: Ref | None  # dSᵀ, on its way to being transposed for dQ.
-    barriers: tuple[Ref, Ref] | None  # From Hopper on, Pallas copies by TMA: one for each group of tensors.
 
     @staticmethod
-    def allocate(work: Work, stages: int, exchanges: bool, has_tma: bool) -> "Shared":
-        rows, columns, dtype = work.grid.rows, work.grid.columns, work.problem.query.dtype
-        return Shared(
-            tuple(in_shared_memory((rows, x.shape[-1]), dtype) for x in work.resident),
-            tuple(in_shared_memory((stages, columns, x.shape[-1]), dtype) for x in work.streamed),
-            in_shared_memory((rows, columns), dtype) if exchanges else None,
-            (plgpu.Barrier(num_arrivals=len(work.resident)), plgpu.Barrier(num_arrivals=2)) if has_tma else None,
+    def allocate(spec: Spec, stages: int, has_tma: bool) -> "SharedMemory":
+        rows, columns, dtype = spec.grid.rows, spec.grid.columns, spec.problem.query.dtype
+
+        def landing(tensors: Tensors[Array] | Tensors[Array | None], *shape: int) -> Landing:
+            tiles = jax.tree.map(lambda x: matrices((*shape, x.shape[-1]), dtype), tensors)
+            return Landing(tiles, barriers(arrivals=len(jax.tree.leaves(tensors))) if has_tma else None)
+
+        return SharedMemory(
+            resident=landing(spec.resident, rows),
+            streamed=landing(spec.streamed, stages, columns),
+            exchange=matrices((rows, columns), dtype) if spec.computes is Pass.FUSED else None,
         )
 
 
 class Factors(NamedTuple):
-    resident: tuple[Factor, ...]
-    streamed: tuple[Factor, ...]
+    resident: Tensors[Factor]
+    streamed: Tensors[Factor]
+
+
+class Position(NamedTuple):
+    column: Array  # The first of the tile that was fetched last.
+    cursor: Cursor
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    inputs: Global
-    shared: Shared
-    item: Item
+    inputs: Inputs
+    shared: SharedMemory
+    work: WorkTile
 
     @property
-    def work(self) -> Work:
-        return self.inputs.work
+    def spec(self) -> Spec:
+        return self.inputs.spec
 
-    def _copy(self, group: int, targets: Sequence[Ref], header: Header, start: Index) -> None:
-        barrier = None if self.shared.barriers is None else self.shared.barriers[group]
-        if barrier is not None:
+    def start(self, n: Index) -> "Mainloop":
+        """Starts the copies for the work tile's `n`th head tile."""
+        spec, resident, (info, column_tiles) = self.spec, self.shared.resident, self.inputs.head_tile(self.work, n)
+        first_row = spec.first_row(info)
+        pl.when(n == 0)(lambda: self._copy(self.inputs.refs.resident, resident, info, first_row))
+        position = self.fetch(info, column_tiles, jnp.int32(0), Position(jnp.int32(0), column_tiles.start()))
+        held = {aux: aux.decode(self.inputs.scalar(aux, info)) for aux in spec.aux.of(AuxKind.SCALAR)}
+        for aux in spec.aux.of(AuxKind.ROWS):
+            held[aux] = spec.aux.read(aux, self.inputs.window(aux, info, 0), 0, spec.grid.rows)
+        tile = HeadTile(spec=spec, info=info, held=held, row_offset=0, height=spec.grid.rows)
+        pl.when(n == 0)(resident.wait)
+        if spec.computes.keys_are_rows:
+            pl.when(n == 0)(lambda: _clean(tile, resident, first_row))
+        return Mainloop(block=self, tile=tile, column_tiles=column_tiles, position=position)
+
+    def fetch(self, info: TileInfo, column_tiles: TileIterator, step: Array, position: Position) -> Position:
+        """Starts the copies of a step, if there is one."""
+
+        def fetch() -> Position:
+            tile, cursor = column_tiles.advance(step, position.cursor)
+            self._copy(self.inputs.refs.streamed, self.shared.streamed.stage(step), info, tile * self.spec.grid.columns)
+            return Position(tile * self.spec.grid.columns, cursor)
+
+        return lax.cond(step < column_tiles.steps, fetch, lambda: position)
+
+    def _copy(self, sources: Tensors[Ref], landing: Landing, info: TileInfo, start: Index) -> None:
+        if landing.barrier is not None:
             plgpu.commit_smem()  # Orders earlier reads before TMA's writes.
-        sources, tensors = (
-            (self.inputs.resident, self.inputs.streamed)[group],
-            (self.work.resident, self.work.streamed)[group],
-        )
-        for source, tensor, target in zip(sources, tensors, targets, strict=True):
-            tokens, size = target.shape
-            window = source.at[
-                header.row, span(start, tokens), span(self.work.head_of(tensor, header.head) * size, size)
-            ]
-            plgpu.copy_gmem_to_smem(window, target, barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+        for source, target in zip(sources, landing.tiles, strict=True):
+            if source is not None:
+                tokens, size = target.shape
+                head = self.spec.head_among(source.shape[-1] // size, info)
+                window = source.at[info.batch, span(start, tokens), span(head * size, size)]
+                plgpu.copy_gmem_to_smem(window, target, landing.barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
-    def _wait(self, group: int) -> None:
-        if self.shared.barriers is None:
-            plgpu.wait_gmem_to_smem(0)
-        else:
-            plgpu.barrier_wait(self.shared.barriers[group])
 
-    def _slot(self, step: Index) -> list[Ref]:
-        return [x.at[step & (x.shape[0] - 1)] for x in self.shared.streamed]
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Mainloop:
+    """The steps of a head tile whose first copies have started."""
 
-    def _fetch(self, header: Header, walk: plan.Walk, step: Array, position: Any) -> Any:
-        """Starts the copies of a step, if there is one. A position is a tile's first column and the walk's cursor."""
+    block: Block
+    tile: HeadTile
+    column_tiles: TileIterator
+    position: Position
 
-        def fetch() -> Any:
-            tile, cursor = walk.advance(step, position[1])
-            self._copy(STREAMED, self._slot(step), header, tile * self.work.grid.columns)
-            return tile * self.work.grid.columns, cursor
+    def run[C](self, body: Callable[[Step, Factors, C], C], carry: C) -> C:
+        block, spec, info, streamed = self.block, self.block.spec, self.tile.info, self.block.shared.streamed
+        prefetches = streamed.tiles.k_or_q.shape[0] > 1
 
-        return lax.cond(step < walk.count, fetch, lambda: position)
-
-    def start[C](self, n: Index, body: Callable[[Step, Factors, C], C]) -> tuple[Job, Callable[..., Any], Any]:
-        """Starts a job. Returns it, its loop body `(i, (carry, position), partial)`, and the first position."""
-        work, feed, (header, walk) = self.work, self.work.feed, self.inputs.job(self.item, n)
-        first_row = work.first_row(header.tile)
-        pl.when(n == 0)(lambda: self._copy(RESIDENT, self.shared.resident, header, first_row))
-        position = self._fetch(header, walk, jnp.int32(0), (jnp.int32(0), walk.start()))
-        held = {source: feed.decode(source, self.inputs.scalar(source, header)) for source in feed.of(Kind.SCALAR)}
-        for source in feed.of(Kind.ROWS):
-            held[source] = feed.read(source, self.inputs.window(source, header, 0), 0, work.grid.rows)
-        job = Job(work, header, held, 0, work.grid.rows)
-        pl.when(n == 0)(lambda: self._wait(RESIDENT))
-        if work.grid.transposed:
-            pl.when(n == 0)(lambda: self._clean(job, self.shared.resident, first_row))
-        prefetches = self.shared.streamed[0].shape[0] > 1
-
-        def run_step(i: Array, state: tuple[C, Any], partial: bool) -> tuple[C, Any]:
+        def run_step(i: Array, state: tuple[C, Position], masked: bool) -> tuple[C, Position]:
             carry, position = state
-            step = Step(job, position[0], partial, lambda source: self.inputs.window(source, header, step.column))
-            self._wait(STREAMED)
+            column = position.column
+            step = Step(
+                tile=self.tile, column=column, masked=masked, buffer=lambda aux: block.inputs.window(aux, info, column)
+            )
+            streamed.wait()
             if prefetches:
-                position = self._fetch(header, walk, i + 1, position)
-            if partial and not work.grid.transposed:
-                self._clean(job, self._slot(i), step.column)
-            factors = (tuple(map(Factor, refs)) for refs in (self.shared.resident, self._slot(i)))
-            carry = body(step, Factors(*factors), carry)
-            return carry, position if prefetches else self._fetch(header, walk, i + 1, position)
+                position = block.fetch(info, self.column_tiles, i + 1, position)
+            if masked and not spec.computes.keys_are_rows:
+                _clean(self.tile, streamed.stage(i), column)
+            factors = Factors(_factors(block.shared.resident), _factors(streamed.stage(i)))
+            carry = body(step, factors, carry)
+            return carry, position if prefetches else block.fetch(info, self.column_tiles, i + 1, position)
 
-        return job, run_step, position
-
-    def _clean(self, job: Job, tiles: Sequence[Ref], first_key: Array) -> None:
-        """Zeroes what lies past the key lengths: it may be NaN, and 0 * NaN is NaN."""
-        if (length := job.scalars.key_lengths) is not None:
-
-            @pl.when((first_key < length) & (length < first_key + tiles[0].shape[0]))
-            def _() -> None:
-                for tile in tiles:
-                    zero_from(tile, length - first_key, swizzle_for(tile.shape[1], tile.dtype))
+        carry, _ = spec.each_step(info, 0, run_step, (carry, self.position))
+        return carry
 
 
-def store(tile: Array, target: Ref, index: tuple[Any, ...], column: Index, add: bool) -> None:
-    window = target.at[*index, span(column, tile.shape[1], 16)]
-    tile = tile.astype(target.dtype)
-    if jax.__version_info__ >= (0, 12):  # A store that fills only part of each memory sector must say so.
-        (plgpu.atomic_add if add else plgpu.store)(window, tile, optimized=False)
-    elif add:
-        plgpu.atomic_add(window, tile)
-    else:
-        window[...] = tile
+def _factors(landing: Landing) -> Tensors[Factor]:
+    return Tensors._make(map(Factor, landing.tiles))
+
+
+def _clean(tile: HeadTile, landing: Landing, first_key: Array) -> None:
+    """Zeroes what lies past the key lengths: it may be NaN, and 0 * NaN is NaN."""
+    if (length := tile.scalars.key_lengths) is not None:
+
+        @pl.when((first_key < length) & (length < first_key + landing.tiles.k_or_q.shape[0]))
+        def _() -> None:
+            for ref in landing.tiles:
+                if ref is not None:
+                    zero_from(ref, length - first_key, swizzle_for(ref.shape[1], ref.dtype))
+
+
+def store(tile: Array, output: Output, index: Window, column: Index) -> None:
+    window = output.ref.at[*index, span(column, tile.shape[1], 16)]
+    compat.store_from_registers(window, tile.astype(output.spec.dtype), add=output.spec.accumulated)

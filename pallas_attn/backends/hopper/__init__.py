@@ -1,6 +1,6 @@
 """Pallas Mosaic GPU kernels for the H100 and H200: TMA, wgmma and warp specialisation."""
 
 from pallas_attn.backends.hopper import architecture
-from pallas_attn.backends.kernels.backend import KernelBackend
+from pallas_attn.backends.mosaic.backend import MosaicBackend
 
-BACKEND = KernelBackend(architecture)
+BACKEND = MosaicBackend(architecture)

@@ -2,128 +2,132 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.backends.hopper import memory
-from pallas_attn.backends.hopper.worker import Worker
-from pallas_attn.backends.kernels.step import Job
-from pallas_attn.backends.kernels.tiles import ROWS, Ref, scale_rows
-from pallas_attn.problem import Normaliser
-from pallas_attn.softmax import Running
+from pallas_attn.algorithm.softmax import Absorbed, OnlineSoftmax
+from pallas_attn.backends.hopper import epilogue
+from pallas_attn.backends.hopper.consumer import Consumer
+from pallas_attn.backends.mosaic.head_tile import HeadTile
+from pallas_attn.backends.mosaic.outputs import Output
+from pallas_attn.backends.mosaic.refs import Ref
+from pallas_attn.core.passes import Attended
 
 
 class Scratch(NamedTuple):
-    outbox: Ref
-    turns: Ref  # If the warpgroups take turns to issue their matmuls: a barrier for each.
+    epilogue: Ref
+    turns: Ref | None  # If the warpgroups take turns to issue their matmuls: a barrier for each.
 
 
 class State(NamedTuple):
-    total: Array  # The sum of weighted values, without the last tile's.
+    acc: Array  # The sum of weighted values, without the last tile's.
     weights: Array  # The last tile's.
-    running: Running
+    softmax: OnlineSoftmax
 
 
-def compute(worker: Worker, outputs: tuple[Ref, Normaliser], scratch: Scratch) -> None:
-    if scratch.turns is not None:
-        pl.when(worker.index == 0)(lambda: plgpu.barrier_arrive(scratch.turns.at[0]))
+def compute(consumer: Consumer, outputs: Attended[Output], scratch: Scratch) -> None:
+    if (turns := scratch.turns) is not None:
+        pl.when(consumer.index == 0)(lambda: plgpu.barrier_arrive(turns.at[0]))
 
-    def run_item(item: Array, steps: Array) -> Array:
-        job = worker.take(item)
-        tile = _RowTile(worker, job, item, steps, scratch.turns)
-        worker.shared.resident.wait(item)
-        total, running = lax.cond(job.header.count > 0, tile.attend, tile.skip)
-        job.finish_softmax(
-            total, running, outputs, functools.partial(memory.send, memory.panels_of(scratch.outbox, worker.index))
-        )
-        return steps + job.header.count
+    def run_work_tile(work: Array, steps: Array) -> Array:
+        tile = consumer.take(work)
+        loop = _Mainloop(consumer=consumer, tile=tile, work=work, first_step=steps, turns=turns)
+        consumer.shared.resident.wait(work)
+        acc, softmax = lax.cond(tile.info.steps > 0, loop.attend, loop.skip)
+        store = functools.partial(epilogue.send, epilogue.panels_of(scratch.epilogue, consumer.index))
+        tile.store_output(acc, tile.finish_softmax(softmax, outputs), outputs, store)
+        return steps + tile.info.steps
 
-    worker.serve(run_item)
+    consumer.serve(run_work_tile)
 
 
-@dataclasses.dataclass(frozen=True)
-class _RowTile:
-    worker: Worker
-    job: Job
-    item: Array
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Mainloop:
+    consumer: Consumer
+    tile: HeadTile
+    work: Array
     first_step: Array
     turns: Ref | None
 
-    def skip(self) -> tuple[Array, Running]:
-        self.worker.shared.resident.release(self.item)
-        return self.job.start_softmax()
+    def skip(self) -> tuple[Array, OnlineSoftmax]:
+        self.consumer.shared.resident.release(self.work)
+        return self._start()
 
-    def attend(self) -> tuple[Array, Running]:
-        work, shared, header = self.job.work, self.worker.shared, self.job.header
-        total, running = self.job.start_softmax()
-        shared.first.wait(self.first_step)
+    def attend(self) -> tuple[Array, OnlineSoftmax]:
+        spec, shared, info = self.tile.spec, self.consumer.shared, self.tile.info
+        acc, softmax = self._start()
+        shared.k_or_q.wait(self.first_step)
         self._take_turn()
-        products = pl.run_scoped(self._first_products, plgpu.ACC((ROWS, work.grid.columns)))
-        running, weights, _ = self._softmax(self.first_step, products, running, work.has_partial_tiles)
-        state = State(total, weights.astype(work.problem.value.dtype), running)
+        products = pl.run_scoped(self._first_products, plgpu.ACC((self.tile.height, spec.grid.columns)))
+        softmax, weights, _ = self._softmax(self.first_step, products, softmax, spec.has_masked_tiles)
+        state = State(acc, weights.astype(spec.problem.value.dtype), softmax)
         self._wait_for_keys(jnp.int32(1))
-        state = work.each_step(header, 1, self._step, state)
-        shared.resident.release(self.item)
-        last = self.first_step + header.count - 1
+        state = spec.each_step(info, 1, self._step, state)
+        shared.resident.release(self.work)
+        last = self.first_step + info.steps - 1
 
-        def add_last(total: Ref) -> Array:
-            total[...] = state.total
-            plgpu.wgmma(total, state.weights, shared.second.at(last)["tensor"])
-            return total[...]
+        def add_last(acc: Ref) -> Array:
+            acc[...] = state.acc
+            plgpu.wgmma(acc, state.weights, shared.v_or_do.at(last))
+            return acc[...]
 
-        shared.second.wait(last)
-        total = pl.run_scoped(add_last, plgpu.ACC((ROWS, total.shape[1])))
-        shared.second.release(last)
-        return total, state.running
+        shared.v_or_do.wait(last)
+        acc = pl.run_scoped(add_last, plgpu.ACC(acc.shape))
+        shared.v_or_do.release(last)
+        return acc, state.softmax
 
-    def _step(self, i: Array, state: State, partial: bool) -> State:
-        n, values = self.first_step + i, self.worker.shared.second
+    def _step(self, i: Array, state: State, masked: bool) -> State:
+        n, values = self.first_step + i, self.consumer.shared.v_or_do
         values.wait(n - 1)
         self._take_turn()
 
-        def overlapped(products: Ref, total: Ref) -> Any:
-            total[...] = state.total
-            self._issue(n, products)
-            plgpu.wgmma(total, state.weights, values.at(n - 1)["tensor"])
+        def overlapped(products: Ref, acc: Ref) -> tuple[Absorbed, Array]:
+            acc[...] = state.acc
+            self._multiply_keys(n, products)  # S = Q·Kᵀ
+            plgpu.wgmma(acc, state.weights, values.at(n - 1))  # O += P·V
             self._pass_turn()
-            results = self._softmax(n, plgpu.wgmma_accumulator_load(products, wait_n=1), state.running, partial)
-            results = lax.optimization_barrier(results)
+            absorbed = self._softmax(n, plgpu.wgmma_accumulator_load(products, wait_n=1), state.softmax, masked)
+            absorbed = lax.optimization_barrier(absorbed)
             # Without a branch here, ptxas moves the wait for the values' matmul above the softmax.
             self._wait_for_keys(i + 1)
-            return *results, total[...]
+            return absorbed, acc[...]
 
-        accumulators = (plgpu.ACC((ROWS, x.shape[1])) for x in (state.weights, state.total))
-        running, weights, decay, total = pl.run_scoped(overlapped, *accumulators)
+        absorbed, acc = pl.run_scoped(overlapped, plgpu.ACC(state.weights.shape), plgpu.ACC(state.acc.shape))
         values.release(n - 1)
-        return State(scale_rows(total, decay), weights.astype(state.weights.dtype), running)
+        acc = self.tile.spec.layout.scale_rows(acc, absorbed.rescale)
+        return State(acc, absorbed.weights.astype(state.weights.dtype), absorbed.softmax)
 
-    def _issue(self, n: Array, products: Ref) -> None:
-        (query,) = self.worker.anchored(n).residents(self.item)
-        plgpu.wgmma(products, query, self.worker.shared.first.at(n)["tensor"].transpose((1, 0)))
+    def _start(self) -> tuple[Array, OnlineSoftmax]:
+        spec = self.tile.spec
+        return spec.layout.zeros(self.tile.height, spec.problem.value.shape[-1]), self.tile.start_softmax()
+
+    def _multiply_keys(self, n: Array, products: Ref) -> None:
+        query = self.consumer.anchored(n).residents(self.work).k_or_q
+        plgpu.wgmma(products, query, self.consumer.shared.k_or_q.at(n).tensor.transpose((1, 0)))
 
     def _first_products(self, products: Ref) -> Array:
-        self._issue(self.first_step, products)
+        self._multiply_keys(self.first_step, products)
         self._pass_turn()
         return products[...]
 
-    def _softmax(self, n: Array, products: Array, running: Running, partial: bool) -> tuple[Running, Array, Array]:
-        step = self.worker.step(self.job, n, partial)
-        scored = self.worker.score(step, n, products)
-        self.worker.shared.first.release(n)
-        return step.absorb(running, scored)
+    def _softmax(self, n: Array, products: Array, softmax: OnlineSoftmax, masked: bool) -> Absorbed:
+        step = self.consumer.step(self.tile, n, masked)
+        scored = self.consumer.score(step, n, products)
+        self.consumer.shared.k_or_q.release(n)
+        return step.absorb(softmax, scored)
 
     def _wait_for_keys(self, i: Array) -> None:
-        pl.when(i < self.job.header.count)(lambda: self.worker.shared.first.wait(self.first_step + i))
+        pl.when(i < self.tile.info.steps)(lambda: self.consumer.shared.k_or_q.wait(self.first_step + i))
 
     def _take_turn(self) -> None:
         if self.turns is not None:
-            plgpu.barrier_wait(self.turns.at[self.worker.index])
+            plgpu.barrier_wait(self.turns.at[self.consumer.index])
 
     def _pass_turn(self) -> None:
         if self.turns is not None:
-            following = jnp.where(self.worker.index + 1 < self.turns.shape[0], self.worker.index + 1, 0)
+            following = jnp.where(self.consumer.index + 1 < self.turns.shape[0], self.consumer.index + 1, 0)
             plgpu.barrier_arrive(self.turns.at[following])

@@ -1,111 +1,132 @@
-"""The shared memory through which a loader warpgroup feeds the computing warpgroups."""
+"""The shared memory through which the producer warpgroup feeds the consumer warpgroups."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 from jax import Array
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.backends.hopper.memory import Ring
-from pallas_attn.backends.kernels.feed import Kind, Source
-from pallas_attn.backends.kernels.tiles import ROWS, Ref, in_shared_memory, swizzle_for
-from pallas_attn.backends.kernels.work import Header, Work
-from pallas_attn.problem import round_up
+from pallas_attn.backends.hopper.stages import Stages
+from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec
+from pallas_attn.backends.mosaic.refs import Ref, barriers, matrices, swizzle_for, words
+from pallas_attn.backends.mosaic.spec import Spec, Tensors, TileInfo
+from pallas_attn.core.arrays import Index, round_up
 
-JOB_DEPTH = 2
+HEAD_TILES_IN_FLIGHT = 2
+DENSE = (AuxKind.TILE, AuxKind.STRIP)
+
+type AuxBuffers = dict[str, Ref | tuple[Ref, ...] | None]  # By the name of their `AuxKind`.
 
 
 class Depths(NamedTuple):
+    """The number of stages of each pipeline."""
+
     resident: int
-    first: int
-    second: int
+    k_or_q: int
+    v_or_do: int
     biases: int
 
 
-class Shared(NamedTuple):
-    notes: Ref  # The mailbox for claims, then the first column of each slot of `first`, then the jobs' messages.
-    jobs: Ring
-    resident: Ring
-    first: Ring  # The first streamed tensor, with the vectors of its step.
-    second: Ring
-    biases: Ring | None
-    landed: Ref  # For copies that the loader cleans before it passes them on.
+class StepBuffers(NamedTuple):
+    vectors: AuxBuffers
+    tensor: Ref
+
+
+class SharedMemory(NamedTuple):
+    metadata: Ref  # Single words. `Pipeline` says which is where.
+    head_tiles: Stages[AuxBuffers]
+    resident: Stages[Tensors[Ref]]
+    k_or_q: Stages[StepBuffers]
+    v_or_do: Stages[Ref]
+    biases: Stages[AuxBuffers] | None
+    landed: Ref | None  # For copies that the producer cleans before it passes them on.
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    work: Work
+    spec: Spec
     depths: Depths
     key_swizzle: int  # Of Q and K: wgmma wants one swizzle for both of its factors.
 
     @property
-    def warpgroups(self) -> int:
-        """Those that compute."""
-        return self.work.grid.rows // ROWS
+    def consumers(self) -> int:
+        return self.spec.grid.rows // self.spec.layout.rows
 
     @property
-    def is_forward(self) -> bool:
-        return not self.work.grid.transposed and len(self.work.resident) == 1
-
-    @property
-    def swizzles(self) -> tuple[int, int]:
-        """Of the first and the second tensor, both among the resident and among the streamed ones."""
-        value = self.work.problem.value
-        return self.key_swizzle, swizzle_for(value.shape[-1], value.dtype)
+    def swizzles(self) -> Tensors[int]:
+        """Both of the resident and of the streamed tensors."""
+        value = self.spec.problem.value
+        return Tensors(self.key_swizzle, swizzle_for(value.shape[-1], value.dtype))
 
     @property
     def cleans(self) -> bool:
         """What lies past the key lengths must be zeroed: it may be NaN, and 0 * NaN is NaN."""
-        return self.work.problem.operands.key_lengths is not None
+        return self.spec.problem.operands.key_lengths is not None
 
     @property
     def registers(self) -> tuple[int, int]:
-        """For the loader and for each computing warpgroup."""
-        if self.warpgroups == 3:
+        """For the producer and for each consumer."""
+        if self.consumers == 3:
             return 32, 160
         return (40, 232) if self.cleans else (24, 240)
 
-    def message(self, job: Any) -> Any:
-        """Where a job's header starts among the notes. Its scalar operands follow."""
-        return round_up(1 + self.depths.first, 4) + (job & (JOB_DEPTH - 1)) * self._message_size
+    def column_word(self, stage: Index) -> Index:
+        """Where a step's first column is among the metadata. Word 0 takes the work id that the producer claims."""
+        return 1 + stage
+
+    def info_word(self, head_tile: Index) -> Index:
+        """Where a head tile's `TileInfo` starts among the metadata. Its scalar operands follow."""
+        return round_up(1 + self.depths.k_or_q, 4) + (head_tile & (HEAD_TILES_IN_FLIGHT - 1)) * self._info_size
 
     @property
-    def _message_size(self) -> int:
-        """The compiler reads four words at a time, and must not stray into the message that is being written."""
-        return round_up(len(Header._fields) + len(self.work.feed.of(Kind.SCALAR)), 4)
+    def _info_size(self) -> int:
+        """The compiler reads four words at a time, and must not stray into those that are being written."""
+        return round_up(len(TileInfo._fields) + len(self.spec.aux.of(AuxKind.SCALAR)), 4)
 
-    def shared(self) -> Shared:
-        work, feed, depths = self.work, self.work.feed, self.depths
+    def allocate(self) -> SharedMemory:
+        spec, depths, swizzles = self.spec, self.depths, self.swizzles
 
-        def tiles(tensors: tuple[Array, ...], depths: tuple[int, ...], tokens: int) -> tuple[Any, ...]:
-            each = zip(tensors, depths, self.swizzles, strict=False)
-            return tuple(in_shared_memory((depth, tokens, x.shape[-1]), x.dtype, swizzle) for x, depth, swizzle in each)
+        def tiles(x: Array | None, depth: int, tokens: int, swizzle: int) -> Ref | None:
+            return None if x is None else matrices((depth, tokens, x.shape[-1]), x.dtype, swizzle)
 
-        def ring(depth: int, writes: int, *kinds: Kind, **slots: Any) -> Ring:
-            slots |= {kind.name: self._buffers(kind, depth) for kind in kinds}
-            return Ring.allocate(slots, depth, writes=writes + len(feed.of(*kinds)), readers=self.warpgroups)
+        def stages[T](buffers: T, depth: int, writes: int, *kinds: AuxKind) -> Stages[T]:
+            return Stages.allocate(buffers, depth, writes=writes + len(spec.aux.of(*kinds)), readers=self.consumers)
 
-        first, second = tiles(work.streamed, depths[1:3], work.grid.columns)
-        resident = tiles(work.resident, (depths.resident,) * 2, work.grid.rows)
-        return Shared(
-            notes=plgpu.SMEM((self.message(JOB_DEPTH - 1) + self._message_size,), jnp.int32),
-            jobs=ring(JOB_DEPTH, 1, Kind.ROWS),
-            resident=ring(depths.resident, len(resident), tensors=resident),
-            first=ring(depths.first, 1, Kind.COLUMNS, Kind.BITS, tensor=first),
-            second=ring(depths.second, 1, tensor=second),
-            biases=ring(depths.biases, 0, Kind.TILE, Kind.STRIP) if feed.of(Kind.TILE, Kind.STRIP) else None,
-            landed=plgpu.Barrier() if self.cleans else None,
+        def for_aux(depth: int, writes: int, *kinds: AuxKind) -> Stages[AuxBuffers]:
+            return stages(self._aux_buffers(depth, *kinds), depth, writes, *kinds)
+
+        resident: Tensors[Ref] = Tensors._make(
+            tiles(x, depths.resident, spec.grid.rows, swizzle)
+            for x, swizzle in zip(spec.resident, swizzles, strict=True)
+        )
+        k_or_q = tiles(spec.streamed.k_or_q, depths.k_or_q, spec.grid.columns, swizzles.k_or_q)
+        v_or_do = tiles(spec.streamed.v_or_do, depths.v_or_do, spec.grid.columns, swizzles.v_or_do)
+        assert k_or_q is not None
+        assert v_or_do is not None
+        vectors = AuxKind.COLUMNS, AuxKind.BITS
+        return SharedMemory(
+            metadata=words(int(self.info_word(HEAD_TILES_IN_FLIGHT - 1)) + self._info_size),
+            head_tiles=for_aux(HEAD_TILES_IN_FLIGHT, 1, AuxKind.ROWS),
+            resident=stages(resident, depths.resident, len(jax.tree.leaves(spec.resident))),
+            k_or_q=stages(StepBuffers(self._aux_buffers(depths.k_or_q, *vectors), k_or_q), depths.k_or_q, 1, *vectors),
+            v_or_do=stages(v_or_do, depths.v_or_do, 1),
+            biases=for_aux(depths.biases, 0, *DENSE) if spec.aux.of(*DENSE) else None,
+            landed=barriers() if self.cleans else None,
         )
 
-    def _buffers(self, kind: Kind, depth: int) -> Any:
-        feed, rows, columns = self.work.feed, self.work.grid.rows, self.work.grid.columns
-        if kind in (Kind.TILE, Kind.STRIP):
-            tile = (columns, rows) if kind is Kind.TILE and feed.grid.transposed else (rows, columns)
-            return tuple(in_shared_memory((depth, *tile), source.dtype) for source in feed.of(kind))
-        shape = {Kind.ROWS: (rows,), Kind.COLUMNS: (columns,), Kind.BITS: (columns // 32, rows)}[kind]
-        return plgpu.SMEM((depth, len(feed.of(kind)), *shape), jnp.int32) if feed.of(kind) else None
+    def _aux_buffers(self, depth: int, *kinds: AuxKind) -> AuxBuffers:
+        aux, rows, columns = self.spec.aux, self.spec.grid.rows, self.spec.grid.columns
 
-    def buffer(self, source: Source, slots: dict[str, Any]) -> Ref:
-        buffers, position = slots[source.kind.name], self.work.feed.of(source.kind).index(source)
+        def buffers(kind: AuxKind) -> Ref | tuple[Ref, ...] | None:
+            if kind in DENSE:
+                tile = (columns, rows) if kind is AuxKind.TILE and aux.grid.transposed else (rows, columns)
+                return tuple(matrices((depth, *tile), x.dtype) for x in aux.of(kind))
+            shape = {AuxKind.ROWS: (rows,), AuxKind.COLUMNS: (columns,), AuxKind.BITS: (columns // 32, rows)}[kind]
+            return words(depth, len(aux.of(kind)), *shape) if aux.of(kind) else None
+
+        return {kind.name: buffers(kind) for kind in kinds}
+
+    def buffer(self, aux: AuxSpec, stage: AuxBuffers) -> Ref:
+        buffers, position = stage[aux.kind.name], self.spec.aux.of(aux.kind).index(aux)
+        assert buffers is not None
         return buffers[position] if isinstance(buffers, tuple) else buffers.at[position]

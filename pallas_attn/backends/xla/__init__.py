@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +10,25 @@ from jax import Array, lax
 
 from pallas_attn.backends.xla import blockwise
 from pallas_attn.backends.xla.tiling import CPU_TILE, even_size
-from pallas_attn.problem import Gradients, Normaliser, Problem, Upstream, Wanted
-from pallas_attn.target import Target
+from pallas_attn.core.passes import Attended, Cotangents, Gradients, Wanted
+from pallas_attn.core.problem import Problem
+from pallas_attn.core.target import Target
 
 SCORES_IN_CACHE = 2**19
 
 
-def unsupported(problem: Problem, target: Target) -> str | None:
-    return None
-
-
-def forward(problem: Problem, target: Target) -> tuple[Array, Normaliser]:
+def forward(problem: Problem, target: Target) -> Attended[Array]:
     return _in_chunks(functools.partial(blockwise.forward, target=target), target, problem)
 
 
-def backward(problem: Problem, upstream: Upstream, d_out: Array, wanted: Wanted, target: Target) -> Gradients:
+def backward(problem: Problem, cotangents: Cotangents[Array], wanted: Wanted, target: Target) -> Gradients[Array]:
     run = functools.partial(blockwise.backward, wanted=wanted, target=target)
-    if wanted.biases or wanted.slopes or wanted.table or wanted.scale:  # These are summed in place, over all rows.
-        return run(problem, upstream, d_out)
-    return _in_chunks(run, target, problem, upstream, d_out)
+    if wanted.paths:  # These are summed in place, over all rows.
+        return run(problem, cotangents)
+    return _in_chunks(run, target, problem, cotangents)
 
 
-def _in_chunks(run: Callable[..., Any], target: Target, problem: Problem, *rest: Any) -> Any:
+def _in_chunks[R](run: Callable[..., R], target: Target, problem: Problem, *rest: object) -> R:
     """On a CPU, runs a few rows of the batch at a time, so that their scores stay in cache."""
     rows, tile = max(problem.batch, default=1), min(problem.queries, CPU_TILE) * min(problem.keys, CPU_TILE)
     most = max(SCORES_IN_CACHE * rows // (math.prod(problem.batch) * problem.heads * tile), 1)
@@ -40,7 +36,7 @@ def _in_chunks(run: Callable[..., Any], target: Target, problem: Problem, *rest:
         return run(problem, *rest)
     axis, size = problem.batch.index(rows), even_size(rows, most)
 
-    def step(i: Array, results: Any) -> Any:
+    def step(i: Array, results: R) -> R:
         start = jnp.minimum(i * size, rows - size)  # The last chunk may repeat a few rows.
 
         def take(x: Array) -> Array:

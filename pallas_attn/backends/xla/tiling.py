@@ -3,25 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_attn import plan, scores
-from pallas_attn.problem import (
-    Index,
-    Operands,
-    Problem,
-    crop,
-    pad_axes,
-    sum_to,
-)
-from pallas_attn.relative import Strip
-from pallas_attn.target import Target
-from pallas_attn.tuning import Tiles
-from pallas_attn.visibility import Band, Frame
+from pallas_attn.algorithm import block_sparsity, scores
+from pallas_attn.algorithm.block_sparsity import Cursor, TileGrid, TileIterator
+from pallas_attn.algorithm.masking import Band, Frame
+from pallas_attn.algorithm.relative_bias import Strip
+from pallas_attn.core.arrays import Index, crop, pad_axes, sum_to
+from pallas_attn.core.operands import Operands
+from pallas_attn.core.problem import Problem
+from pallas_attn.core.target import Target
+from pallas_attn.core.tuning import Tiles
 
 CPU_TILE = 256
 
@@ -33,7 +28,7 @@ class Place:
     batch: tuple[Index | None, ...]  # `None` takes a whole axis.
     query: Index
     key: Index
-    grid: plan.Grid
+    grid: TileGrid
 
     def _window(self, x: Array, a: tuple[Index, int] | None, b: tuple[Index, int] | None) -> tuple[list, list]:
         cuts = [*(None if i is None else (i, 1) for i in self.batch), None, a, b]
@@ -58,7 +53,7 @@ class Place:
     def keys(self) -> tuple[Index, int]:
         return self.key, self.grid.columns
 
-    def tile(self, operands: Any) -> Any:
+    def tile[T](self, operands: T) -> T:
         return jax.tree.map(lambda x: self.take(x, self.queries, self.keys), operands)
 
 
@@ -74,18 +69,21 @@ class Tiled:
         most = CPU_TILE if target.platform == "cpu" else 1024
         rows = even_size(problem.queries, tiles.rows or most)
         columns = even_size(problem.keys, tiles.columns or max(most, most * most // rows // 8))
-        self.problem, self.grid = problem, plan.Grid(problem.queries, problem.keys, rows, columns, transposed=False)
+        self.problem, self.grid = (
+            problem,
+            TileGrid(queries=problem.queries, keys=problem.keys, rows=rows, columns=columns),
+        )
         self.query = self.arrange(problem.query, rows)
         self.key, self.value = (self.arrange(x, columns) for x in (problem.key, problem.value))
-        self.operands = self.pad(problem.operands)
-        self.strip = Strip.of(problem, rows, columns, 1, transposed=False)
-        self.records = plan.records(plan.classify(problem, self.grid).merged(-3))
+        self.operands = self.pad(problem.operands.tiled)
+        self.strip = Strip.of(problem, rows=rows, columns=columns, granule=1, transposed=False)
+        self.records = block_sparsity.records(block_sparsity.classify(problem, self.grid).merged(-3))
         # A lone tile needs no plan, except in a ring, whose steps have offsets and may be wholly hidden.
         self.is_one_step = math.prod(self.grid.shape) == 1 and problem.operands.offset is None
         # Rows of the batch go one by one if each has its own tiles to skip, or its own place in the strip.
         apart = [] if self.is_one_step else [self.records.shape[:-3]]
-        if self.strip and problem.table is not None:
-            self.relative = self.strip.build(problem.table, None).strip
+        if self.strip and problem.operands.table is not None:
+            self.relative = self.strip.build(problem.operands.table, None).strip
             apart += [] if problem.operands.offset is None else [problem.operands.offset.shape[:-3]]
         self.apart = jnp.broadcast_shapes((1,) * len(problem.batch), *apart)
 
@@ -95,7 +93,7 @@ class Tiled:
     def restore(self, x: Array, like: tuple[int, ...]) -> Array:
         return crop(x.swapaxes(-2, -3), like)
 
-    def pad(self, operands: Any) -> Any:
+    def pad[T](self, operands: T) -> T:
         sizes = {-2: self.grid.rows, -1: self.grid.columns}
         return jax.tree.map(lambda x: pad_axes(x, {a: n for a, n in sizes.items() if x.shape[a] > 1}), operands)
 
@@ -113,35 +111,41 @@ class Tiled:
         if self.is_one_step:
             return body(place, carry)
         record = place.take(self.records, (place.query // self.grid.rows, 1)).ravel()
-        walk = plan.Walk.of(lambda i: record[i], len(record))
+        walk = TileIterator.of(lambda i: record[i], len(record))
 
-        def step(n: Array, state: Any) -> Any:
+        def step(n: Array, state: tuple[Cursor, C]) -> tuple[Cursor, C]:
             tile, cursor = walk.advance(n, state[0])
             return cursor, body(dataclasses.replace(place, key=tile * self.grid.columns), state[1])
 
-        return lax.fori_loop(jnp.int32(0), walk.count, step, (walk.start(), carry))[1]
+        return lax.fori_loop(jnp.int32(0), walk.steps, step, (walk.start(), carry))[1]
 
-    def keys_and_values(self, place: Place, tile: Operands) -> tuple[Array, Array]:
+    def keys_and_values(self, place: Place, tile: Operands[Array]) -> tuple[Array, Array]:
         key, value = place.take(self.key, place.keys), place.take(self.value, place.keys)
         if tile.key_lengths is None:
             return key, value
         in_use = (place.key + jnp.arange(self.grid.columns))[:, None] < tile.key_lengths
         return jnp.where(in_use, key, 0), jnp.where(in_use, value, 0)
 
-    def frame(self, place: Place, tile: Operands) -> Frame:
+    def frame(self, place: Place, tile: Operands[Array]) -> Frame:
         band = Band.of(tile, self.problem.settings, False, self.grid.ends)
         rows = place.query + jnp.arange(self.grid.rows, dtype=jnp.int32)[:, None]
-        return Frame(band, rows, place.key, jnp.arange(self.grid.columns, dtype=jnp.int32), lambda x: x)
+        return Frame(
+            band=band,
+            rows=rows,
+            origin=place.key,
+            steps=jnp.arange(self.grid.columns, dtype=jnp.int32),
+            spread=lambda x: x,
+        )
 
     def in_strip(self, place: Place, frame: Frame) -> tuple[Index, int]:
         assert self.strip
         return self.strip.start(place.query, place.key, frame.band.shift).reshape(()), self.grid.columns
 
-    def score(self, place: Place, tile: Operands, key: Array) -> scores.Scores:
+    def score(self, place: Place, tile: Operands[Array], key: Array) -> scores.Scores:
         frame, units = self.frame(place, tile), scores.Units.of(self.problem, tile)
         relative = place.take(self.relative, None, self.in_strip(place, frame)) if self.strip else None
         products = self.per_head("td,sd->ts", place.take(self.query, place.queries), key)
-        return scores.score(products, tile, relative, frame, units, self.problem.settings, masked=True)
+        return scores.score(products, tile.replace(table=relative), frame, units, self.problem.settings, masked=True)
 
     def per_head(self, formula: str, a: Array, b: Array) -> Array:
         """Multiplies the queries of each head by its group's keys or values, which are never repeated."""

@@ -1,0 +1,62 @@
+"""Chooses the back end for a call and a device."""
+
+import functools
+import importlib
+import warnings
+from typing import NamedTuple
+
+from pallas_attn.backends import xla
+from pallas_attn.backends.protocol import Backend, PartialBackend
+from pallas_attn.core.problem import Problem
+from pallas_attn.core.target import Target
+
+KERNELS = ("hopper", "ampere")  # The fastest first.
+NAMES = (*KERNELS, "xla", "reference")
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
+
+
+def check_name(name: str | None) -> str | None:
+    if name is not None and name not in NAMES:
+        raise ValueError(f"implementation must be None, for the fastest, or one of {NAMES}, got {name!r}.")
+    return name
+
+
+def _kernels(name: str) -> PartialBackend:
+    """Imported on first use: Pallas takes a while to load, and a CPU never needs it."""
+    return importlib.import_module(f"pallas_attn.backends.{name}").BACKEND
+
+
+def choose(problem: Problem, target: Target) -> Choice:
+    if name := problem.settings.implementation:
+        if name in KERNELS and (reason := _kernels(name).unsupported(problem, target)):
+            raise NotImplementedError(f"implementation={name!r} cannot run this call: {reason}.")
+        return Choice(name, "it was asked for by name")
+    if target.platform != "cuda":
+        return Choice("xla", f"the kernels need an NVIDIA GPU, and the device is {target.name}")
+    for name in KERNELS:
+        if not (reason := _kernels(name).unsupported(problem, target)):
+            return Choice(name, f"it is the fastest on {target.name}")
+    return Choice("xla", str(reason))
+
+
+def backend_for(problem: Problem, platform: str) -> tuple[Backend, Target]:
+    # A kernel that is asked for by name is built for the default device, whatever then runs it.
+    is_named_kernel = problem.settings.implementation in KERNELS
+    target = Target.of(None if is_named_kernel and platform == "cpu" else platform)
+    choice = choose(problem, target)
+    if target.platform == "cuda" and choice.name == "xla" and not problem.settings.implementation:
+        _warn_once(choice.reason)
+    return _kernels(choice.name) if choice.name in KERNELS else xla, target
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"pallas_attn is using its slower 'xla' implementation on this GPU: {reason}. "
+        "Pass implementation='xla' to accept that without this warning.",
+        stacklevel=1,
+    )

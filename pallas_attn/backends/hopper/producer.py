@@ -1,0 +1,160 @@
+"""The producer warpgroup: it claims work, follows the block mask and keeps the pipelines full.
+
+One block stays on each multiprocessor and claims work ids from a counter, so the loads of the next
+work tile overlap the end of the last, and uneven ones balance themselves.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.algorithm.block_sparsity import Cursor
+from pallas_attn.backends.hopper.pipeline import AuxBuffers, Pipeline, SharedMemory
+from pallas_attn.backends.mosaic import compat
+from pallas_attn.backends.mosaic.aux_inputs import AuxKind
+from pallas_attn.backends.mosaic.inputs import Inputs
+from pallas_attn.backends.mosaic.outputs import Output
+from pallas_attn.backends.mosaic.refs import Ref, span, zero_from
+from pallas_attn.backends.mosaic.schedule import WorkTile
+from pallas_attn.backends.mosaic.spec import Pass, Spec, TileInfo
+from pallas_attn.core.arrays import Index
+
+
+class Counts(NamedTuple):
+    """What has gone through the pipelines so far."""
+
+    work_tiles: Array
+    steps: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Producer:
+    pipeline: Pipeline
+    inputs: Inputs
+    shared: SharedMemory
+
+    @property
+    def spec(self) -> Spec:
+        return self.pipeline.spec
+
+    def run(self, counter: Output | None) -> None:
+        """Without a counter, each block has one work id."""
+        schedule, zero = self.spec.schedule, jnp.int32(0)
+
+        def run_work_id(state: tuple[Array, Counts]) -> tuple[Array, Counts]:
+            work_id, counts = state
+            counts = schedule.each_work_tile(work_id, self._work_tile, counts)
+            if counter is None:
+                return jnp.int32(schedule.work_ids), counts
+            compat.claim(counter.ref, self.shared.metadata)
+            return self.shared.metadata[0] + schedule.cores, counts
+
+        start = lax.axis_index("block"), Counts(work_tiles=zero, steps=zero)
+        _, counts = lax.while_loop(lambda state: state[0] < schedule.work_ids, run_work_id, start)
+        no_more = TileInfo(steps=jnp.int32(-1), masked_steps=zero, batch=zero, head=zero, row_tile=zero)
+        self._announce(counts.work_tiles * self.spec.heads_per_tile, no_more)
+
+    def _work_tile(self, work: WorkTile, counts: Counts) -> Counts:
+        heads = self.spec.heads_per_tile
+
+        def head_tile(n: Array, steps: Array) -> Array:
+            info, column_tiles = self.inputs.head_tile(work, n)
+            self._announce(counts.work_tiles * heads + n, info)
+            pl.when(n == 0)(lambda: self._residents(counts.work_tiles, info))
+            # The forward kernel runs its masked code on the first tile, whatever that is.
+            masked_steps = jnp.maximum(info.masked_steps, int(self.spec.computes is Pass.FORWARD))
+
+            def step(i: Array, cursor: Cursor) -> Cursor:
+                tile, cursor = column_tiles.advance(i, cursor)
+                self._step(steps + i, info, tile * self.spec.grid.columns, i < masked_steps)
+                return cursor
+
+            lax.fori_loop(jnp.int32(0), info.steps, step, column_tiles.start())
+            return steps + info.steps
+
+        work_tiles = counts.work_tiles + 1
+        return Counts(work_tiles, steps=lax.fori_loop(jnp.int32(0), jnp.int32(heads), head_tile, counts.steps))
+
+    def _announce(self, n: Array, info: TileInfo) -> None:
+        """Negative steps say that there is no more work. Copies must not outlive the block, so that brings none."""
+        scalars = [self.inputs.scalar(aux, info) for aux in self.spec.aux.of(AuxKind.SCALAR)]
+        stage, full = self.shared.head_tiles.acquire(n)
+        for i, word in enumerate((*info, *scalars)):
+            self.shared.metadata[self.pipeline.info_word(n) + i] = word
+        self._aux(stage, full, info, 0, is_masked=info.steps >= 0, only_if=info.steps >= 0)
+        plgpu.barrier_arrive(full)
+
+    def _residents(self, n: Array, info: TileInfo) -> None:
+        stage, full = self.shared.resident.acquire(n)
+        for source, target, swizzle in zip(self.inputs.refs.resident, stage, self.pipeline.swizzles, strict=True):
+            if source is not None:
+                start, clean = self.spec.first_row(info), self.spec.computes.keys_are_rows
+                self._tensor(source, target, full, info, start, swizzle=swizzle, clean=clean)
+
+    def _step(self, n: Array, info: TileInfo, column: Array, is_masked: Array) -> None:
+        shared, sources, swizzles = self.shared, self.inputs.refs.streamed, self.pipeline.swizzles
+        computes = self.spec.computes
+
+        def k_or_q() -> None:
+            stage, full = shared.k_or_q.acquire(n)
+            shared.metadata[self.pipeline.column_word(shared.k_or_q.stage(n))] = column
+            self._aux(stage.vectors, full, info, column, is_masked=is_masked)
+            clean = computes is Pass.DQ  # Going forward, the mask replaces whatever an unused key gives.
+            self._tensor(sources.k_or_q, stage.tensor, full, info, column, swizzle=swizzles.k_or_q, clean=clean)
+
+        def v_or_do() -> None:
+            stage, full = shared.v_or_do.acquire(n)
+            clean = not computes.keys_are_rows
+            self._tensor(sources.v_or_do, stage, full, info, column, swizzle=swizzles.v_or_do, clean=clean)
+
+        def biases() -> None:
+            if shared.biases is not None:
+                self._aux(*shared.biases.acquire(n), info, column, is_masked=is_masked)
+
+        in_order_of_use = (k_or_q, biases, v_or_do) if computes is Pass.FORWARD else (k_or_q, v_or_do, biases)
+        for load in in_order_of_use:
+            load()
+
+    def _aux(
+        self,
+        stage: AuxBuffers,
+        full: Ref,
+        info: TileInfo,
+        column: Index,
+        *,
+        is_masked: Array,
+        only_if: Array | None = None,
+    ) -> None:
+        if specs := [aux for aux in self.spec.aux.specs if aux.kind.name in stage]:
+            plgpu.commit_smem()  # Orders the consumers' reads of these buffers before TMA's writes.
+        for aux in specs:
+            window, buffer = self.inputs.window(aux, info, column), self.pipeline.buffer(aux, stage)
+            copy = functools.partial(plgpu.copy_gmem_to_smem, window, buffer, full)
+            if (needed := is_masked if aux.masked_only else only_if) is None:
+                copy()
+            else:  # Whether a copy with a false `predicate` arrives on its barrier differs between JAX versions.
+                lax.cond(needed, copy, lambda: plgpu.barrier_arrive(full))
+
+    def _tensor(
+        self, source: Ref, target: Ref, full: Ref, info: TileInfo, start: Array, *, swizzle: int, clean: bool
+    ) -> None:
+        spec, tokens, lengths = self.spec, target.shape[0], self.spec.aux.tree.operands.key_lengths
+        window = source.at[info.batch, span(start, tokens), spec.head_among(source.shape[-2], info)]
+        if not clean or lengths is None:
+            return plgpu.copy_gmem_to_smem(window, target, full)
+        length = self.inputs.scalar(lengths, info)
+
+        def copy_and_clean() -> None:
+            plgpu.copy_gmem_to_smem(window, target, self.shared.landed)
+            plgpu.barrier_wait(self.shared.landed)
+            zero_from(target, length - start, swizzle)
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(full)
+
+        straddles = (start < length) & (length < jnp.minimum(start + tokens, spec.problem.keys))
+        return lax.cond(straddles, copy_and_clean, lambda: plgpu.copy_gmem_to_smem(window, target, full))

@@ -1,0 +1,221 @@
+"""Divides the gradients among backward launches and finishes their results.
+
+With keys as rows, the transposed weights and score gradients feed dV and dK straight from registers,
+and one pass of five matmuls gives everything:
+
+    Sᵀ = K·Qᵀ    dPᵀ = V·dOᵀ    dV += Pᵀ·dO    dK += dSᵀ·Q    dQ += dS·K
+
+dQ crosses blocks, so it is added up in float32 in global memory, in no fixed order. A launch can also
+leave gradients out, and with queries as rows the same kernel gives dQ without any such sums.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from pallas_attn.algorithm import block_sparsity, dropout, scores
+from pallas_attn.algorithm.block_sparsity import TileGrid
+from pallas_attn.algorithm.relative_bias import RelativeTiles, Strip
+from pallas_attn.backends.mosaic.architecture import Architecture, Kernel, NoTilesFit, first_that_fits
+from pallas_attn.backends.mosaic.aux_inputs import AuxInputs, AuxTree
+from pallas_attn.backends.mosaic.launch import launch
+from pallas_attn.backends.mosaic.outputs import BackwardOutputs, OutputSpec, Sums, flat_shape
+from pallas_attn.backends.mosaic.schedule import Schedule
+from pallas_attn.backends.mosaic.spec import BackwardSpec, LaunchSpec, Pass, Tensors, has_masked_tiles
+from pallas_attn.core.arrays import Scalar, Shape, fill_in, map_present, round_up, sum_to
+from pallas_attn.core.operands import Operands
+from pallas_attn.core.passes import Cotangents, Gradients
+from pallas_attn.core.problem import Problem
+from pallas_attn.core.target import Target
+
+NAMES = {
+    Pass.FUSED: "backward",
+    Pass.DK | Pass.DV: "d_key_value",
+    Pass.DK: "d_key",
+    Pass.DV: "d_value",
+    Pass.DQ: "d_query",
+}
+
+
+def _is_by_query(x: ShapeDtypeStruct) -> bool:
+    return x.shape[-2] > 1 and x.shape[-1] == 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backward:
+    architecture: Architecture
+    problem: Problem
+    cotangents: Cotangents[Array]
+    wanted: Operands[ShapeDtypeStruct]
+    target: Target
+
+    def run(self) -> Gradients[Array]:
+        parts = (self._run(spec, kernel) for spec, kernel in self.choose())
+        return cast("Gradients[Array]", functools.reduce(fill_in, parts))
+
+    def choose(self) -> list[tuple[BackwardSpec, Kernel]]:
+        def chosen(*passes: Pass) -> list[tuple[BackwardSpec, Kernel]]:
+            build = functools.partial(self.architecture.backward_kernel, target=self.target)
+            return [first_that_fits(self._candidates(computes), build) for computes in passes]
+
+        # A warpgroup has registers for dK and dV together only at the smaller head sizes.
+        if Pass.FUSED.accumulator_width(self.problem) > 256:
+            return chosen(Pass.DK, Pass.DV, Pass.DQ)
+        if self._prefers_one_pass():
+            with contextlib.suppress(NoTilesFit):
+                return chosen(Pass.FUSED)
+        return chosen(Pass.DK | Pass.DV, Pass.DQ)
+
+    def _prefers_one_pass(self) -> bool:
+        problem, settings = self.problem, self.problem.settings
+        if settings.reproducible or any(map(_is_by_query, self.wanted.leaves())):
+            return False
+        # With a few tiles of keys, clearing and rounding a float32 dQ takes longer than two more small matmuls.
+        is_short = 128 < problem.keys <= 512 and problem.key.shape[-1] <= 64 and not settings.dropout_rate
+        return not is_short if (fused := settings.tuning.backward.fused) is None else fused
+
+    def _wanted_from(self, computes: Pass) -> Operands[ShapeDtypeStruct]:
+        """Those that a launch makes from its dS. It can sum only along its columns."""
+        wanted = self.wanted.replace(scale=None)  # That one comes from dQ.
+        return wanted.where(lambda x, _: computes is Pass.DQ if _is_by_query(x) else Pass.DK in computes)
+
+    def _candidates(self, computes: Pass) -> Iterator[BackwardSpec]:
+        problem, (stats, d_out), layout = self.problem, self.cotangents, self.architecture.LAYOUT
+        by_query, by_key = Tensors(problem.query, d_out), Tensors(problem.key, problem.value)
+        resident, streamed = (by_key, by_query) if computes.keys_are_rows else (by_query, by_key)
+        if computes is Pass.DV:  # It needs no dP.
+            resident, stats = resident._replace(v_or_do=None), stats._replace(delta=None)  # type: ignore[arg-type]
+        choices = self.architecture.backward_tiles(problem, computes)
+        for rows, columns in problem.settings.tuning.backward.override(choices):
+            transposed, granule = computes.keys_are_rows, math.gcd(layout.rows, columns)
+            grid = TileGrid(
+                queries=problem.queries, keys=problem.keys, rows=rows, columns=columns, transposed=transposed
+            )
+            strip = Strip.of(problem, rows=rows, columns=columns, granule=granule, transposed=transposed)
+            relative = strip.build(problem.operands.table, problem.operands.offset) if strip else None
+            aux = AuxInputs(AuxTree(problem.operands.tiled.replace(sinks=None), relative, stats), grid, layout)
+            heads_per_tile = self._heads_per_tile(grid)
+            outputs = self._outputs(computes, aux, strip, heads_per_tile)
+            schedule = Schedule.of(
+                problem,
+                aux,
+                heads=problem.heads // heads_per_tile,
+                row_tiles=grid.shape[0],
+                cores=self.target.cores,
+                accumulated=[x.outer for x in jax.tree.leaves((outputs.dense, outputs.d_strip))],
+            )
+            yield LaunchSpec(
+                name=f"attention_{NAMES[computes]}",
+                computes=computes,
+                problem=problem,
+                aux=aux,
+                strip=strip,
+                resident=resident,
+                streamed=streamed,
+                schedule=schedule,
+                outputs=outputs,
+                heads_per_tile=heads_per_tile,
+            )
+
+    def _heads_per_tile(self, grid: TileGrid) -> int:
+        """A block sums dK and dV over a whole group, unless that would leave too few work tiles to fill the chip."""
+        problem, group = self.problem, self.problem.group
+        if not grid.transposed or problem.settings.reproducible:
+            return group if grid.transposed else 1
+        work_tiles = math.prod(problem.batch) * problem.key.shape[-2] * grid.shape[0]
+        splits = problem.settings.tuning.backward.splits or -(-2 * self.target.cores // work_tiles)
+        if splits > 1 and problem.queries >= 2048 and not problem.settings.tuning.backward.splits:
+            return 1  # Blocks then share one head's Q, dO and dQ in L2, and long rows repay the extra sums.
+        return max(n for n in range(1, max(group // splits, 1) + 1) if group % n == 0)
+
+    def _outputs(
+        self, computes: Pass, aux: AuxInputs, strip: Strip | None, heads_per_tile: int
+    ) -> BackwardOutputs[OutputSpec]:
+        problem, wanted, grid = self.problem, self._wanted_from(computes), aux.grid
+
+        def tensor(like: Array, multiple: int, *, accumulated: bool, scaled: bool = True) -> OutputSpec:
+            scaled = scaled and not accumulated
+            shape, dtype = flat_shape(like.shape, multiple), like.dtype if scaled else jnp.float32
+            return OutputSpec(shape=shape, dtype=dtype, accumulated=accumulated, scaled=scaled)
+
+        def in_place(outer: Shape, *shape: int) -> OutputSpec:
+            return OutputSpec(shape=(math.prod(outer), *shape), dtype=jnp.float32, accumulated=True, outer=outer)
+
+        dk, dv = (
+            tensor(x, aux.row_multiple, accumulated=heads_per_tile < problem.group)
+            for x in (problem.key, problem.value)
+        )
+        if computes is Pass.FUSED:  # With one tile of keys, each tile of dQ is complete at once.
+            accumulated = grid.shape[0] > 1 or self.wanted.scale is not None
+            dq = tensor(problem.query, aux.column_multiple, accumulated=accumulated)
+            dq = dataclasses.replace(dq, has_gaps=has_masked_tiles(problem, aux))
+        else:
+            dq = tensor(problem.query, aux.row_multiple, accumulated=False, scaled=self.wanted.scale is None)
+
+        dense = round_up(problem.keys, aux.row_multiple), round_up(problem.queries, max(aux.column_multiple, 32))
+        by_row = OutputSpec(
+            shape=(math.prod(problem.batch), problem.heads, grid.shape[0] * grid.rows), dtype=jnp.float32
+        )
+        d_strip = ends = None
+        if strip and wanted.table:
+            *outer, height, width = strip.gradient_shape(wanted.table.shape, problem.operands.offset)
+            d_strip = in_place(tuple(outer), grid.shape[0] if problem.settings.reproducible else 1, height, width)
+            ends = RelativeTiles[OutputSpec | None](strip=None, before=by_row, after=by_row)
+        return BackwardOutputs(
+            dk=dk if Pass.DK in computes else None,
+            dv=dv if Pass.DV in computes else None,
+            dq=dq if Pass.DQ in computes else None,
+            dense=wanted.tiled.map(lambda x, _: in_place(x.shape[:-2], *dense) if min(x.shape[-2:]) > 1 else None),
+            d_strip=d_strip,
+            sums=Sums(wanted.tiled.map(lambda x, _: by_row if min(x.shape[-2:]) == 1 else None), ends),
+        )
+
+    def _run(self, spec: BackwardSpec, kernel: Kernel) -> Gradients[Array | None]:
+        """The gradients that one launch computes, and `None` for the others."""
+        problem, specs = self.problem, spec.outputs
+        outputs = launch(spec, kernel, block_sparsity.classify(problem, spec.grid, spec.strip))
+
+        def restore(x: Array | None, output: OutputSpec | None, like: Array, factor: Scalar | None) -> Array | None:
+            if x is None or output is None:
+                return None
+            x = x[:, : like.shape[-3]].reshape(like.shape)
+            return x if output.scaled or factor is None else (x * factor).astype(like.dtype)
+
+        dq, d_scale = restore(outputs.dq, specs.dq, problem.query, None), None
+        if dq is not None and specs.dq and not specs.dq.scaled:
+            dq, d_scale = scores.query_gradients(problem, dq, self.wanted.scale)
+        return Gradients(
+            query=dq,
+            key=restore(outputs.dk, specs.dk, problem.key, scores.scale_of(problem.operands, problem.settings)),
+            value=restore(outputs.dv, specs.dv, problem.value, dropout.gain(problem.settings.dropout_rate)),
+            operands=self._operand_gradients(spec, outputs).replace(scale=d_scale),
+        )
+
+    def _operand_gradients(self, spec: BackwardSpec, outputs: BackwardOutputs[Array]) -> Operands[Array | None]:
+        problem, wanted = self.problem, self.wanted
+
+        def from_rows(x: Array) -> Array:
+            return spec.grid.orient(x[..., : spec.grid.extent[0]].reshape(*problem.batch, problem.heads, -1, 1))
+
+        def from_dense(x: Array, like: ShapeDtypeStruct) -> Array:
+            return x[:, : problem.keys, : problem.queries].swapaxes(1, 2).reshape(like.shape)
+
+        sums = jax.tree.map(from_rows, outputs.sums)
+        gradients = fill_in(
+            map_present(from_dense, outputs.dense, wanted),
+            map_present(lambda x, like: sum_to(x, like.shape), sums.operands, wanted),
+        )
+        if spec.strip and wanted.table and spec.outputs.d_strip and outputs.d_strip is not None:
+            d_strip = outputs.d_strip.sum(1).reshape(*spec.outputs.d_strip.outer, *outputs.d_strip.shape[-2:])
+            d_table = spec.strip.fold(
+                sums.relative._replace(strip=d_strip), wanted.table.shape, problem.operands.offset
+            )
+            return gradients.replace(table=d_table)
+        return gradients

@@ -1,0 +1,46 @@
+"""What the kernels need from below Pallas's public interface, or differently from each release of JAX."""
+
+import jax
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, memref
+
+from pallas_attn.backends.mosaic.refs import Ref
+
+
+@plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
+def claim(_: mgpu.LaunchContext, counter: ir.Value, mailbox: ir.Value) -> None:
+    """`mailbox[0] = counter[0]++`, atomically. Pallas's own atomics return nothing."""
+    first = [mgpu.c(0, ir.IndexType.get())]
+    mgpu.warpgroup_barrier()
+    with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
+        one = mgpu.c(1, ir.IntegerType.get_signless(32))
+        memref.store(memref.atomic_rmw(arith.AtomicRMWKind.addi, one, counter, first), mailbox, first)
+    mgpu.warpgroup_barrier()
+
+
+def as_left_factor(tile: Array) -> Array:
+    """An accumulator's registers are already in the order that mma reads, but Pallas has no cast that says so."""
+    layout = plgpu.Layout.MMA_LHS(tile.dtype)
+    result = plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)
+    def relabel(_: mgpu.LaunchContext, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        target = layout.to_mgpu()
+        return mgpu.FragmentedArray(
+            _registers=x.registers.reshape(target.registers_shape(x.shape)), _layout=target, _is_signed=None
+        )
+
+    return relabel(tile)
+
+
+def store_from_registers(window: Ref, tile: Array, add: bool = False) -> None:
+    """Stores a tile straight into global memory, or adds it there."""
+    if jax.__version_info__ >= (0, 12):  # A store that fills only part of each memory sector must say so.
+        (plgpu.atomic_add if add else plgpu.store)(window, tile, optimized=False)
+    elif add:
+        plgpu.atomic_add(window, tile)
+    else:
+        window[...] = tile

@@ -1,0 +1,112 @@
+"""Lays out the forward pass, launches it and finishes its results.
+
+Each step takes two matmuls, with the online softmax between them:
+
+    S = Q·Kᵀ    P = exp(S - row_max)    O = O * rescale + P·V
+
+Decoding is the same kernel: the heads of a group are folded into rows, and the keys are split across blocks.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_attn.algorithm import block_sparsity, softmax
+from pallas_attn.algorithm.block_sparsity import BlockMask, TileGrid
+from pallas_attn.algorithm.relative_bias import Strip
+from pallas_attn.algorithm.scores import Units
+from pallas_attn.backends.mosaic.architecture import Architecture, Kernel, first_that_fits
+from pallas_attn.backends.mosaic.aux_inputs import AuxInputs, AuxTree
+from pallas_attn.backends.mosaic.folding import Folding
+from pallas_attn.backends.mosaic.launch import launch
+from pallas_attn.backends.mosaic.outputs import OutputSpec, flat_shape
+from pallas_attn.backends.mosaic.schedule import Schedule
+from pallas_attn.backends.mosaic.spec import ForwardSpec, LaunchSpec, Pass, Tensors
+from pallas_attn.core.passes import Attended, SoftmaxStats
+from pallas_attn.core.problem import Problem
+from pallas_attn.core.target import Target
+
+LEAST_KEYS_IN_A_SPLIT = 256
+MOST_FOLDED_ROWS = 128
+
+
+def choose(architecture: Architecture, problem: Problem, target: Target) -> tuple[ForwardSpec, Kernel]:
+    specs = _candidates(architecture, problem, target)
+    return first_that_fits(specs, lambda spec: architecture.forward_kernel(spec, target))
+
+
+def run(architecture: Architecture, problem: Problem, target: Target) -> Attended[Array]:
+    spec, kernel = choose(architecture, problem, target)
+    folding, splits = Folding.of(problem, spec.grid.rows), spec.key_splits
+    # The block mask is made from the heads as given. Each of them has one row tile if they are folded.
+    block_mask = block_sparsity.classify(problem, dataclasses.replace(spec.grid, queries=problem.queries), spec.strip)
+    out, stats = launch(spec, kernel, _deal(folding.block_mask(block_mask), splits))
+
+    def unfold(x: Array) -> Array:
+        """From `[splits * batch, heads, padded rows, n]`."""
+        x = folding.unfold(x[:, :, : spec.problem.queries])
+        return x.reshape(splits, *problem.batch, *x.shape[1:])
+
+    parts = Attended(unfold(out.swapaxes(1, 2)).swapaxes(-2, -3), jax.tree.map(lambda x: unfold(x[..., None]), stats))
+    if splits == 1:
+        return jax.tree.map(lambda x: x[0], parts)
+    merged = softmax.merge(parts, Units.of(problem), problem.operands.sinks)
+    return merged._replace(out=merged.out.astype(problem.query.dtype))
+
+
+def _deal(block_mask: BlockMask, splits: int) -> BlockMask:
+    """Deals the tiles of each row out in turn, so that the shares are even however much of a cache is filled."""
+    *outer, _, tiles = block_mask.nonempty.shape
+    mine = jnp.arange(tiles) % splits == jnp.arange(splits)[:, None]
+    return jax.tree.map(lambda x: (x[..., None, :] & mine).reshape(*outer, -1, tiles), block_mask)
+
+
+def _key_splits(sequences: int, grid: TileGrid, target: Target) -> int:
+    """Splits the keys where there are too few row tiles to keep the chip evenly busy."""
+    work_tiles = sequences * grid.shape[0]
+    if grid.shape[0] > 1 and 2 * work_tiles > target.cores:
+        return 1
+    most = grid.keys // LEAST_KEYS_IN_A_SPLIT
+    # Past one for each multiprocessor, more work tiles only even out the end, and each must be worth its merge.
+    return max(1, min(target.cores // work_tiles, most), min(4 * target.cores // work_tiles, most // 8))
+
+
+def _candidates(architecture: Architecture, given: Problem, target: Target) -> Iterator[ForwardSpec]:
+    tuning, layout, batch_size = given.settings.tuning.forward, architecture.LAYOUT, math.prod(given.batch)
+    for rows, columns in tuning.override(
+        architecture.forward_tiles(Folding.of(given, MOST_FOLDED_ROWS).problem(given))
+    ):
+        folding = Folding.of(given, rows)
+        problem, is_folded = folding.problem(given), folding.heads > 1
+        grid = TileGrid(queries=problem.queries, keys=problem.keys, rows=rows, columns=columns)
+        splits = tuning.splits or _key_splits(batch_size * problem.heads, grid, target)
+        strip_rows, granule = given.queries if is_folded else rows, math.gcd(layout.rows, columns)
+        strip = Strip.of(given, rows=strip_rows, columns=columns, granule=granule, transposed=False)
+        relative = folding.operands(strip.build(given.operands.table, given.operands.offset)) if strip else None
+        # With split keys the sinks join once, when the parts are merged.
+        operands = problem.operands.tiled.replace(sinks=None) if splits > 1 else problem.operands.tiled
+        aux = AuxInputs(AuxTree(operands, relative), grid, layout)
+        out = OutputSpec(
+            shape=flat_shape((splits, *problem.out_shape), aux.row_multiple),
+            dtype=jnp.float32 if splits > 1 else given.query.dtype,
+        )
+        statistic = OutputSpec(shape=(splits * batch_size, problem.heads, grid.shape[0] * rows), dtype=jnp.float32)
+        yield LaunchSpec(
+            name="attention_decode" if splits > 1 or is_folded else "attention_forward",
+            computes=Pass.FORWARD,
+            problem=problem,
+            aux=aux,
+            strip=strip,
+            resident=Tensors(problem.query, None),
+            streamed=Tensors(problem.key, problem.value),
+            schedule=Schedule.of(
+                problem, aux, heads=problem.heads, row_tiles=grid.shape[0] * splits, cores=target.cores
+            ),
+            outputs=Attended(out, SoftmaxStats(row_max=statistic, log_sum=statistic)),
+            key_splits=splits,
+            folded_tokens=given.queries if is_folded else 0,
+        )

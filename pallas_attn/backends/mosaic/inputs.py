@@ -1,0 +1,88 @@
+"""A kernel's inputs in global memory, and where a tile finds its part of each."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_attn.algorithm import block_sparsity
+from pallas_attn.algorithm.block_sparsity import BlockMask, TileIterator
+from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec, outer_index
+from pallas_attn.backends.mosaic.outputs import flat_shape
+from pallas_attn.backends.mosaic.refs import Ref
+from pallas_attn.backends.mosaic.schedule import WorkTile
+from pallas_attn.backends.mosaic.spec import Spec, Tensors, TileInfo
+from pallas_attn.core.arrays import Index, Shape, pad_axes
+
+
+class InputTree[T](NamedTuple):
+    resident: Tensors[T]
+    streamed: Tensors[T]
+    aux: list[T]
+    records: T  # Those of the block mask.
+    order: T | None  # The row tiles from the longest to the shortest, where that is not known while tracing.
+
+
+def arrays_for(spec: Spec, block_mask: BlockMask) -> InputTree[Array]:
+    records, schedule, order = block_sparsity.records(block_mask), spec.schedule, None
+    records = records.reshape(-1, *records.shape[-2:])
+    is_uneven = any(x.masked_only and x.kind is not AuxKind.STRIP for x in spec.aux.specs)
+    if is_uneven and schedule.row_tiles >= 8 and schedule.work_ids > schedule.cores:
+        order = jnp.argsort(-records[..., block_sparsity.STEPS], dtype=jnp.int32)
+
+    def flat(x: Array, multiple: int) -> Array:
+        x = pad_axes(x.reshape(flat_shape(x.shape, 1)), {1: multiple})
+        return x if spec.layout.staged else x.reshape(*x.shape[:2], -1)  # cp.async tiles only the last two axes.
+
+    return InputTree(
+        resident=jax.tree.map(lambda x: flat(x, spec.aux.row_multiple), spec.resident),
+        streamed=jax.tree.map(lambda x: flat(x, spec.aux.column_multiple), spec.streamed),
+        aux=spec.aux.arrays(),
+        records=records,
+        order=order,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    spec: Spec
+    refs: InputTree[Ref]
+    records_outer: Shape  # The axes `[*b, h]` of the block mask.
+
+    def head_tile(self, work: WorkTile, n: Index) -> tuple[TileInfo, TileIterator]:
+        """The `n`th head tile of a work tile, and its column tiles."""
+        spec, first_head = self.spec, work.head * self.spec.heads_per_tile
+
+        def outer(head: Array) -> Index:
+            return outer_index(self.records_outer, spec.problem.batch, work.batch, head)
+
+        if self.refs.order is not None:
+            row_tile = self.refs.order[outer(first_head), work.rank]
+        else:  # Under causality the last queries and the first keys have the most to do.
+            row_tile = work.rank if spec.grid.transposed else spec.schedule.row_tiles - 1 - work.rank
+        record = self.refs.records.at[outer(first_head + n), row_tile]
+        tiles = TileIterator.of(lambda i: record[i], record.shape[0])
+        info = TileInfo(
+            steps=tiles.steps, masked_steps=tiles.masked_steps, batch=work.batch, head=first_head + n, row_tile=row_tile
+        )
+        return info, tiles
+
+    def _locate(self, aux: AuxSpec, info: TileInfo) -> tuple[Ref, Index]:
+        array = self.refs.aux[self.spec.aux.specs.index(aux)]
+        return array, outer_index(aux.outer, self.spec.problem.batch, info.batch, info.head)
+
+    def scalar(self, aux: AuxSpec, info: TileInfo) -> Array:
+        """As a word, still to be decoded."""
+        array, index = self._locate(aux, info)
+        return array[index]
+
+    def window(self, aux: AuxSpec, info: TileInfo, column: Index) -> Ref:
+        """The part of an operand that a tile needs."""
+        spec, (array, index), row = self.spec, self._locate(aux, info), self.spec.first_row(info)
+        if spec.strip and aux.kind is AuxKind.STRIP:
+            offset = spec.aux.tree.operands.offset
+            shift = 0 if offset is None else self.scalar(offset, info) * (-1 if spec.grid.transposed else 1)
+            return array.at[index, *spec.aux.window(aux, 0, spec.strip.start(row, column, shift))]
+        return array.at[index, *spec.aux.window(aux, row, column)]

@@ -1,0 +1,70 @@
+"""The array options of a call, each declared once.
+
+Tiling, `vmap`, sharding, decoding and the kernels' loads all follow from an operand's shape and its declaration. To
+add one, give it a field here, fill it in `api`, and use it in `algorithm` and in `reference`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import field
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    """What the metadata of a field of `Operands` may say."""
+
+    masked_only: bool = False  # Tiles that the block mask calls full do without it.
+    positional: bool = False  # It depends on where the queries stand among the keys.
+    tiled: bool = True  # Its last two axes are those of the scores. If not, they are never cut.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Operands[T]:
+    """Every array option, each with the axes of the scores, `[*B, H, T, S]`, and size 1 where it is shared.
+
+    The same tree also holds one tile of each, their gradients, and anything else that exists once for each.
+    """
+
+    scale: T | None = None
+    biases: tuple[T, ...] = ()
+    slopes: T | None = field(default=None, metadata={"positional": True})
+    table: T | None = field(default=None, metadata={"positional": True, "tiled": False})  # [*b, H, 1, 2R + 1]
+    sinks: T | None = None
+    mask: T | None = field(default=None, metadata={"masked_only": True})
+    # Padding is -1 among the queries and -2 among the keys, so equality alone decides.
+    query_segments: T | None = field(default=None, metadata={"masked_only": True})
+    key_segments: T | None = field(default=None, metadata={"masked_only": True})
+    query_lengths: T | None = None
+    key_lengths: T | None = None
+    offset: T | None = None
+    # The two factors of the dropout hash.
+    query_noise: T | None = None
+    key_noise: T | None = None
+
+    def map[U](self, f: Callable[[T, Declaration], U | None]) -> "Operands[U]":
+        changes = {}
+        for operand in dataclasses.fields(self):
+            declaration = Declaration(**operand.metadata)
+            changes[operand.name] = jax.tree.map(lambda x, d=declaration: f(x, d), getattr(self, operand.name))
+        return Operands(**changes)
+
+    def map_tiled(self, f: Callable[[T], T]) -> "Operands[T]":
+        """Applies `f` to those with the axes of the scores, and keeps the others."""
+        return self.map(lambda x, declaration: f(x) if declaration.tiled else x)
+
+    def where(self, keep: Callable[[T, Declaration], bool]) -> "Operands[T]":
+        """These operands, with `None` for those that fail the test."""
+        return self.map(lambda x, declaration: x if keep(x, declaration) else None)
+
+    @property
+    def tiled(self) -> "Operands[T]":
+        return self.where(lambda _, declaration: declaration.tiled)
+
+    def leaves(self) -> list[T]:
+        return jax.tree.leaves(self)
+
+    def replace(self, **changes: T | tuple[T, ...] | None) -> "Operands[T]":
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]

@@ -1,0 +1,77 @@
+"""One checked call, as the value that every later stage works on."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_attn.core.arrays import Shape, accumulator_for
+from pallas_attn.core.operands import Operands
+from pallas_attn.core.tuning import Tuning
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options that are known while tracing."""
+
+    scale: float | None  # None: the scale is traced, and is among the operands.
+    left: int | None = None  # The window, inclusive. Causality is `right = 0`.
+    right: int | None = None
+    soft_cap: float | None = None
+    dropout_rate: float = 0.0
+    reproducible: bool = False
+    implementation: str | None = None
+    tuning: Tuning = dataclasses.field(default_factory=Tuning)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    query: Array  # [*B, T, H, D]
+    key: Array  # [*B, S, K, D]
+    value: Array  # [*B, S, K, Dv]
+    operands: Operands[Array]
+    settings: Settings = dataclasses.field(metadata={"static": True})
+
+    @property
+    def batch(self) -> Shape:
+        return self.query.shape[:-3]
+
+    @property
+    def heads(self) -> int:
+        return self.query.shape[-2]
+
+    @property
+    def group(self) -> int:
+        """Query heads for each key head."""
+        return self.heads // self.key.shape[-2]
+
+    @property
+    def queries(self) -> int:
+        return self.query.shape[-3]
+
+    @property
+    def keys(self) -> int:
+        return self.key.shape[-3]
+
+    @property
+    def out_shape(self) -> Shape:
+        return (*self.query.shape[:-1], self.value.shape[-1])
+
+    @property
+    def stats_shape(self) -> Shape:
+        """The shape of an operand with one number for each row of scores."""
+        return (*self.batch, self.heads, self.queries, 1)
+
+    @property
+    def accumulator(self) -> jnp.dtype:
+        return accumulator_for(self.query.dtype)
+
+    @property
+    def is_empty(self) -> bool:
+        return not math.prod(self.out_shape) * self.keys
+
+    def with_operands(self, **changes: Array | tuple[Array, ...] | None) -> "Problem":
+        return dataclasses.replace(self, operands=self.operands.replace(**changes))

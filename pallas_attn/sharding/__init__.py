@@ -1,0 +1,1 @@
+"""How a pass is split across the devices of a mesh."""

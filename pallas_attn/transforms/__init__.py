@@ -1,0 +1,1 @@
+"""How a call behaves under `grad`, `vmap` and lowering."""
