@@ -9,25 +9,28 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from bench import compiler, contenders, counts, measure, report, runner, sweep, training, workloads
+from bench import compiler, counts, measure, peers, report, runner, sweep, training, workloads
 from bench.measure import Entry
+from bench.results import OUR_XLA, OURS, Device, Result, Run
+from bench.workload import Workload
+from pallas_attn.__main__ import has_nvidia_gpu
+from pallas_attn.backends.dispatch import NAMES
 
-TORCH = ["torch-sdpa", "torch-flex"]
-PACKAGES = {"jax", "flax", "tokamax", "torch", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"}
+PACKAGES = {"jax", "flax", "tokamax", "torch", "triton", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"}
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression that selects workloads by name")
     parser.add_argument(
-        "--peers", nargs="*", choices=[*contenders.peers(), *TORCH], help="default: those that JAX can call"
+        "--peers", nargs="*", choices=[*peers.IN_JAX, OUR_XLA, *peers.IN_TORCH], help="default: those that JAX can call"
     )
-    parser.add_argument("--implementation", help="ours, if not the default")
+    parser.add_argument("--implementation", choices=NAMES, help="ours, if not the default")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for results.json and chart.png")
-    parser.add_argument("--minutes", type=float, default=6, help="no more workloads start after this long")
+    parser.add_argument("--minutes", type=float, default=30, help="no more workloads start after this long")
     parser.add_argument(
         "--tokens", type=int, help="shrinks the GPU workloads to about this length, to try them on a CPU"
     )
@@ -39,52 +42,84 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _environment() -> dict[str, Any]:
+def _chosen(args: argparse.Namespace, *, on_cpu: bool) -> Sequence[Workload]:
+    for_gpu = [*workloads.GPU, *training.STEPS]
+    offered = [w.reduced(args.tokens) for w in for_gpu] if args.tokens else workloads.CPU if on_cpu else for_gpu
+    if not (matching := [w for w in offered if re.search(args.pattern, w.name)]):
+        sys.exit(f"No workload matches {args.pattern!r}. There are: {', '.join(w.name for w in offered)}.")
+    return matching
+
+
+def _device() -> Device:
     with multiprocessing.get_context("spawn").Pool(1) as pool:  # This process must leave the device's memory alone.
-        device = pool.apply(measure.describe_device)
+        return pool.apply(measure.describe_device)
+
+
+def _new_run(device: Device, chosen: Sequence[Workload]) -> Run:
     commit = subprocess.run("git describe --always --dirty", shell=True, capture_output=True, text=True).stdout.strip()
     versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in PACKAGES}
-    return device | {"versions": versions, "commit": commit or None}
+    targets = {w.name: w.target for w in chosen}
+    return {**device, "versions": versions, "commit": commit or None, "targets": targets, "results": []}
 
 
-def _show(run: dict[str, Any], folder: Path) -> None:
+def _task(w: Workload, implementation: str | None, contenders: Sequence[str]) -> runner.Task:
+    others = [entry for contender in contenders for entry in measure.entries(contender, w)]
+    return runner.Task(workload=w, entries=(Entry(name=OURS, implementation=implementation), *others))
+
+
+def _outcome(result: Result) -> str:
+    outcome = f"{result['ms']:.3f} ms" if "ms" in result else result.get("failed") or f"skipped: {result['skipped']}"
+    return f"{result['workload']}  {report.with_form(result['contender'], result['label'])}  {outcome}"
+
+
+def _show(run: Run, folder: Path) -> None:
     print(report.table(run))
     folder.mkdir(parents=True, exist_ok=True)
     report.chart(run, folder / "chart.png")
 
 
-def main() -> int:
-    args, everything = _arguments(), [*workloads.GPU, *training.STEPS]
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if args.report:
-        _show(json.loads(args.report.read_text(encoding="utf-8-sig")), args.out)
-        return 0
-    run = {} if args.compile_only else _environment()
-    on_cpu = run.get("platform") == "cpu"
-    chosen = [w.reduced(args.tokens) for w in everything] if args.tokens else workloads.CPU if on_cpu else everything
-    if not (matching := [w for w in chosen if re.search(args.pattern, w.name)]):
-        sys.exit(f"No workload matches {args.pattern!r}. There are: {', '.join(w.name for w in chosen)}.")
-    if args.compile_only:
-        print(counts.table(args.compile_only, matching, args.processes))
-        return 0
+def _time(args: argparse.Namespace) -> int:
+    device = _device()
+    on_cpu = device["platform"] == "cpu"
+    chosen = _chosen(args, on_cpu=on_cpu)
+    contenders = args.peers if args.peers is not None else [peers.JAX_NN] if on_cpu else [*peers.IN_JAX, OUR_XLA]
+    if args.sweep:
+        tasks = sweep.tasks(chosen, args.implementation)
+    else:
+        tasks = [_task(w, args.implementation, contenders) for w in chosen]
 
-    peers = args.peers if args.peers is not None else ["jax.nn-xla"] if on_cpu else list(contenders.peers())
-    entries = Entry(report.OURS, args.implementation), *map(Entry, peers)
-    tasks = sweep.tasks(matching) if args.sweep else [runner.Task(w, entries) for w in matching]
-    run |= {"targets": {w.name: w.target for w in matching}, "results": []}
+    run, deadline = _new_run(device, chosen), time.monotonic() + 60 * args.minutes
     args.out.mkdir(parents=True, exist_ok=True)
-    for result in runner.run(tasks, min(args.processes, 16), time.monotonic() + 60 * args.minutes, patience=120):
-        outcome = (
-            f"{result['ms']:.3f} ms" if "ms" in result else result.get("failed") or f"skipped: {result['skipped']}"
-        )
-        print(result["workload"], result["label"] or result["contender"], outcome, sep="  ", file=sys.stderr)
+    for result in runner.run(tasks, width=min(args.processes, 16), deadline=deadline, patience=120):
+        print(_outcome(result), file=sys.stderr)
         run["results"].append(result)
         (args.out / "results.json").write_text(json.dumps(run, indent=0) + "\n")
     if args.sweep:
         print(sweep.table(run["results"]))
     else:
         _show(run, args.out)
-    return any("failed" in r for r in run["results"] if r["contender"] == report.OURS and not r["label"])
+    return any("failed" in r for r in run["results"] if r["contender"] == OURS and not r["label"])
+
+
+def main() -> int:
+    args = _arguments()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not has_nvidia_gpu():  # Otherwise each process would log the CUDA plugin's traceback.
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    if args.report:
+        _show(json.loads(args.report.read_text(encoding="utf-8-sig")), args.out)
+    elif args.compile_only:
+        table = counts.table(
+            args.compile_only,
+            _chosen(args, on_cpu=False),
+            implementation=args.implementation,
+            with_tokamax=args.peers is None or peers.TOKAMAX in args.peers,
+            processes=args.processes,
+        )
+        print(table)
+    else:
+        return _time(args)
+    return 0
 
 
 if __name__ == "__main__":

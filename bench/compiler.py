@@ -8,23 +8,32 @@ import dataclasses
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
 
-CARDS = {  # Compute capability, multiprocessors, KiB of shared memory for a block.
-    "H100": (9, 0, 132, 227),
-    "A100": (8, 0, 108, 163),
-    "RTX 4090": (8, 9, 128, 99),
-    "B200": (10, 0, 148, 227),
+from bench import sass
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_kib: int  # For a block.
+
+
+CARDS = {
+    "H100": Card(capability=(9, 0), multiprocessors=132, shared_kib=227),
+    "A100": Card(capability=(8, 0), multiprocessors=108, shared_kib=163),
+    "RTX 4090": Card(capability=(8, 9), multiprocessors=128, shared_kib=99),
+    "B200": Card(capability=(10, 0), multiprocessors=148, shared_kib=227),
 }
 
 
-def devices(card: str, count: int = 1) -> list[Any]:
-    major, minor, cores, kib = CARDS[card]
+def devices(card: str, count: int = 1) -> list[jax.Device]:
+    (major, minor), cores, kib = CARDS[card]
     limits = {
         "core_count": cores,
         "fpus_per_core": 128,
@@ -51,59 +60,47 @@ def devices(card: str, count: int = 1) -> list[Any]:
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology=f"1x1x{count}").devices
 
 
-class Loop(NamedTuple):
-    instructions: int
-    tensor_cycles: int
-    spill_accesses: int
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Kernel:
     name: str
     spilled_bytes: int
     serialised: bool  # ptxas added waits of its own between wgmma instructions.
-    loops: list[Loop]  # The inner ones that multiply.
+    loops: list[sass.Loop]  # The inner ones that multiply with wgmma or mma.
+    tcgen05: sass.Tcgen05 | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Program:
     kernels: list[Kernel]
     scratch_bytes: int
     hlo: str
 
 
-def compile_for(card: str, function: Callable[..., Any], *args: Any) -> Program:
+def compile_for(card: str, function: Callable[..., object], *args: object) -> Program:
     """`args` are trees of `jax.ShapeDtypeStruct`s. Those without a sharding go on one device."""
     device = devices(card)[0]
-    alone = jax.sharding.SingleDeviceSharding(device)
+    alone = jax.sharding.make_single_device_sharding(device)
     args = jax.tree.map(lambda x: x if x.sharding else x.update(sharding=alone), args)
     with tempfile.TemporaryDirectory() as dump, jax.default_device(device):
         os.environ["MOSAIC_GPU_DUMP_TO"] = dump
         try:
-            compiled: Any = jax.jit(function).lower(*args).compile()
+            compiled = jax.jit(function).lower(*args).compile()
         finally:
             del os.environ["MOSAIC_GPU_DUMP_TO"]
         logs = sorted(Path(dump).glob("*.ptxas"), key=lambda log: int(log.stem.rpartition("_")[2]))
         kernels = [_read(log) for log in logs]  # In the order in which they were compiled: the forward pass first.
-    return Program(kernels, compiled.memory_analysis().temp_size_in_bytes, compiled.as_text())
+    memory, hlo = compiled.memory_analysis(), compiled.as_text()
+    assert memory
+    assert hlo
+    return Program(kernels=kernels, scratch_bytes=memory.temp_size_in_bytes, hlo=hlo)
 
 
 def _read(log: Path) -> Kernel:
-    text = log.read_text()
-    spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", text)))
-    is_serialised = "serialized" in text or "is injected" in text
-    return Kernel(log.stem, spilled, is_serialised, list(_loops(log.with_suffix(".sass_ctrl").read_text())))
-
-
-def _loops(sass: str) -> Iterator[Loop]:
-    """A loop ends in a jump back to a label. Outer loops come later, and are left out."""
-    last_end = 0
-    for jump in re.finditer(r"BRA[^`\n]*`\((\.L_\w+)\)", sass):
-        start = sass.find(f"{jump[1]}:", last_end, jump.start())
-        body = sass[start : jump.end()] if start >= 0 else ""
-        if "EXIT" in body:  # The slow paths of barrier waits lie past the kernel's end, and jump back into it.
-            continue
-        # An m64nNk16 wgmma keeps the tensor cores for N / 2 cycles, and an m16n8k16 mma keeps an A100's for 8.
-        if cycles := sum(int(n) // 2 for n in re.findall(r"HGMMA\.64x(\d+)", body)) + 8 * body.count("HMMA.16816"):
-            last_end = jump.end()
-            yield Loop(len(re.findall(r"/\*[0-9a-f]{4,}\*/", body)), cycles, len(re.findall(r"\b(LDL|STL)\b", body)))
+    text, code = log.read_text(), log.with_suffix(".sass_ctrl").read_text()
+    return Kernel(
+        name=log.stem,
+        spilled_bytes=max(map(int, re.findall(r"(\d+) bytes spill stores", text))),
+        serialised="serialized" in text or "is injected" in text,
+        loops=sass.loops(code),
+        tcgen05=sass.tcgen05(code, is_backward=bool(re.search("backward|_dq|_dkv", log.stem))),
+    )

@@ -1,63 +1,78 @@
-"""Compiles, checks and times the contenders of one workload. This runs in a process of its own."""
+"""Compiles and checks the contenders of one workload. This runs in a process of its own."""
 
 import dataclasses
 import functools
-import operator
-import statistics
-import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench import contenders
-from bench.workloads import Inputs, Workload
+from bench import peers, timing
+from bench.results import OUR_XLA, OURS, Device
+from bench.timing import Prepared
+from bench.workload import Attention, Inputs, Workload
 from pallas_attn import Tuning, dot_product_attention
 
-TOLERANCE = 2e-2  # Between two 16-bit results, each with errors of its own.
-BURST_SECONDS = 0.025
-BURSTS = 5
+type Check = Callable[["Entry", dict[str, Array]], float]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Entry:
-    """A contender. Our own are named "pallas_attn", and may carry options."""
+    """A contender in one form, or with one choice of options."""
 
     name: str
+    label: str = ""  # For a peer, a key of `peers.FORMS`.
     implementation: str | None = None
     tuning: Tuning | None = None
-    label: str = ""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name in (OURS, OUR_XLA)
+
+    def workload(self, w: Workload) -> Workload:
+        return w if self.is_ours else w.for_peers()
+
+    def attention(self, w: Workload) -> Attention:
+        if not self.is_ours:
+            return peers.attention(peers.library(self.name, w), self.label)
+        implementation = "xla" if self.name == OUR_XLA else self.implementation
+        return functools.partial(dot_product_attention, implementation=implementation, tuning=self.tuning)
 
 
-@dataclasses.dataclass(frozen=True)
-class Prepared:
-    run: Callable[[], Any]
-    wait: Callable[[Any], Any] = jax.block_until_ready
-    arrays: Callable[[Any], dict[str, Array]] = operator.itemgetter(0)
-    memory: int | None = None  # At the peak, beyond the inputs.
+def entries(contender: str, w: Workload) -> list[Entry]:
+    return [Entry(name=contender, label=form) for form in peers.forms_for(contender, w)]
 
 
-def prepare(w: Workload, entry: Entry, x: Inputs, **compiler_options: Any) -> Prepared:
-    if entry.name.startswith("torch"):
-        from bench import torch_peers
+def tolerance(w: Workload) -> float:
+    """For the relative error. In 16 bits both results have errors of their own, and float32 may mean TF32."""
+    return 3e-3 if w.dtype == "float32" else 2e-2
 
-        return torch_peers.prepare(w, entry.name, x)
-    if entry.name == "pallas_attn":
-        attention: Any = functools.partial(
-            dot_product_attention, implementation=entry.implementation, tuning=entry.tuning
-        )
-    else:
-        attention = contenders.peers(w.segments if w.documents else None)[entry.name]
-    program: Any = jax.jit(w.step(attention)).lower(x).compile(compiler_options)
+
+def _prepared(program: jax.stages.Compiled, x: Inputs) -> Prepared:
     sizes = program.memory_analysis()
-    return Prepared(lambda: program(x), memory=sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
+    return Prepared(
+        start=lambda: program(x),
+        finish=lambda: jax.block_until_ready(program(x)),
+        results=lambda: program(x)[0],
+        memory=sizes and sizes.temp_size_in_bytes + sizes.output_size_in_bytes,
+    )
 
 
-def checker(w: Workload, x: Inputs) -> Callable[[Entry, dict[str, Array]], float]:
-    """A function that gives the worst relative error of some results against the blockwise XLA implementation."""
-    oracle = prepare(w, Entry("pallas_attn", "xla"), x, xla_gpu_autotune_level=0, xla_gpu_enable_triton_gemm=False)
+def prepare(w: Workload, entry: Entry, x: Inputs) -> Prepared:
+    w = entry.workload(w)
+    if entry.name in peers.IN_TORCH:
+        from bench.peers import pytorch
+
+        return pytorch.prepare(w, entry.name, x)
+    return _prepared(jax.jit(w.step(entry.attention(w))).lower(x).compile(), x)
+
+
+def checker(w: Workload, x: Inputs) -> Check:
+    """A function that gives the worst relative error of some results against our `xla` at full precision."""
+    with jax.default_matmul_precision("highest"):
+        lowered = jax.jit(w.for_peers().step(Entry(name=OUR_XLA).attention(w))).lower(x)
+    oracle = lowered.compile({"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False})
     real = w.real_queries()
 
     def errors(got: dict[str, Array], want: dict[str, Array]) -> Array:
@@ -66,37 +81,26 @@ def checker(w: Workload, x: Inputs) -> Callable[[Entry, dict[str, Array]], float
 
         return jnp.stack([jnp.stack([norm(n, got[n] - want[n]), norm(n, got[n]), norm(n, want[n])]) for n in want])
 
-    shapes = jax.eval_shape(w.step(dot_product_attention), x)[0]
+    shapes = lowered.out_info[0]
     compare = jax.jit(errors).lower(shapes, shapes).compile()
-    expected = functools.cache(lambda: oracle.arrays(oracle.run()))
+    expected = functools.cache(lambda: oracle(x)[0])
 
     def check(entry: Entry, results: dict[str, Array]) -> float:
         difference, got, want = jax.device_get(compare(results, expected())).T
         # A peer draws another dropout mask, so only the sizes of its results can agree.
-        return float(((abs(got - want) if w.dropout and entry.name != "pallas_attn" else difference) / want).max())
+        return float(((abs(got - want) if w.dropout and not entry.is_ours else difference) / want).max())
 
     return check
 
 
-def seconds_per_call(prepared: Prepared) -> float:
-    """The median over bursts of queued calls, so that the device never waits for Python."""
-
-    def burst(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls - 1):
-            prepared.run()
-        prepared.wait(prepared.run())
-        return (time.perf_counter() - start) / calls
-
-    estimate = burst(2)
-    calls = max(1, min(round(BURST_SECONDS / estimate), 200))
-    return statistics.median(burst(calls) for _ in range(BURSTS if estimate < 0.1 else 3))
-
-
-def describe_device() -> dict[str, Any]:
+def describe_device() -> Device:
     """Its name, and its bandwidth when copying, which counts the bytes both read and written."""
     device = jax.devices()[0]
-    x, copy = jnp.ones(2**24 if device.platform == "cpu" else 2**29, jnp.int32), jax.jit(jnp.invert)
-    copy(x).block_until_ready()
-    bandwidth = 2 * x.nbytes / seconds_per_call(Prepared(lambda: copy(x))) / 1e9
-    return {"device": device.device_kind, "platform": device.platform, "copy_gb_per_second": round(bandwidth)}
+    x = {"x": jnp.ones(2**24 if device.platform == "cpu" else 2**29, jnp.int32)}
+    copy = _prepared(jax.jit(lambda x: ~x["x"]).lower(x).compile(), x)
+    copy.finish()
+    stopwatch = timing.Stopwatch(copy)
+    for _ in range(timing.BURSTS):
+        stopwatch.lap()
+    bandwidth = round(2 * x["x"].nbytes / stopwatch.seconds() / 1e9)
+    return Device(device=device.device_kind, platform=device.platform, copy_gb_per_second=bandwidth)

@@ -1,84 +1,83 @@
 """The table and the chart of a run's results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-type Result = dict[str, Any]
-OURS = "pallas_attn"
-PUBLIC = ("cudnn", "tokamax", "jax.nn-xla")
+from bench import peers
+from bench.results import OUR_XLA, OURS, Result, Run
 
 
 class Row(NamedTuple):
     workload: str
-    results: dict[str, Result]
+    results: list[Result]
 
     def best(self, *names: str) -> Result | None:
-        timed = [self.results[name] for name in names if "ms" in self.results.get(name, {})]
-        return min(timed, key=lambda result: result["ms"], default=None)
+        """The fastest form of any of these contenders. For us, only the default counts."""
+        timed = [r for r in self.results if r["contender"] in names and "ms" in r]
+        eligible = [r for r in timed if not (r["contender"] == OURS and r["label"])]
+        return min(eligible, key=lambda result: result["ms"], default=None)
 
-    def ratio(self, *names: str) -> float | None:
-        ours, peer = self.best(OURS), self.best(*names)
-        return peer["ms"] / ours["ms"] if ours and peer else None
+    def ratio(self, *names: str, ours: str = OURS) -> float | None:
+        our, peer = self.best(ours), self.best(*names)
+        return peer["ms"] / our["ms"] if our and peer else None
 
-    def versus(self, *names: str) -> str:
-        peer, ratio = self.best(*names), self.ratio(*names)
+    def versus(self, *names: str, ours: str = OURS) -> str:
+        peer, ratio = self.best(*names), self.ratio(*names, ours=ours)
         if not (peer and ratio):
             return ""
-        return f"{ratio:.2f}×" + (f" {peer['contender']}" if len(names) > 1 else "")
+        return f"{ratio:.2f}× {with_form(peer['contender'] if len(names) > 1 else '', peer['label'])}".strip()
 
 
-def rows(run: dict[str, Any]) -> list[Row]:
-    return [Row(name, {r["contender"]: r for r in run["results"] if r["workload"] == name}) for name in run["targets"]]
+def with_form(contender: str, form: str) -> str:
+    return f"{contender} ({form})".strip() if form else contender
 
 
-def markdown(header: list[str], body: list[list[str]]) -> str:
-    return "\n".join("| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *body])
+def rows(run: Run) -> list[Row]:
+    return [Row(name, [r for r in run["results"] if r["workload"] == name]) for name in run["targets"]]
 
 
-def table(run: dict[str, Any]) -> str:
-    def cells(row: Row) -> list[str]:
+def markdown(body: Sequence[dict[str, str]]) -> str:
+    """A table of rows that map headings to cells, without the columns that are empty."""
+    header = [heading for heading in max(body, key=len, default={}) if any(row.get(heading) for row in body)]
+    lines = [header, ["---"] * len(header), *([row.get(heading, "") for heading in header] for row in body)]
+    return "\n".join("| " + " | ".join(cells) + " |" for cells in lines)
+
+
+def table(run: Run) -> str:
+    has_other_peers = any(r["contender"] in set(peers.PUBLIC) - {peers.JAX_NN} for r in run["results"])
+
+    def cells(row: Row) -> dict[str, str]:
         ours, target = row.best(OURS), run["targets"][row.workload]
         if ours is None:
-            return [row.workload, "not timed", *[""] * 7]
-        return [
-            row.workload,
-            f"{ours['ms']:.3g}",
-            f"{ours['rate']:.{0 if ours['rate'] > 10 else 2}f} {ours['unit']}",
-            f"{ours['bytes'] / 2**20:.0f}",
-            f"{ours['compile_seconds']:.1f}",
-            row.versus(*PUBLIC),
-            f"{target}×" if target else "",
-            row.versus("cudnn-private"),
-            row.versus("torch-sdpa", "torch-flex"),
-        ]
+            return {"workload": row.workload, "ms": "not timed"}
+        return {
+            "workload": row.workload,
+            "ms": f"{ours['ms']:.3g}",
+            "useful rate": f"{ours['rate']:.{0 if ours['rate'] > 10 else 2}f} {ours['unit']}",
+            "MiB": f"{(ours['bytes'] or 0) / 2**20:.0f}",
+            "compile, s": f"{ours['compile_seconds']:.1f}",
+            "vs best public peer": row.versus(*peers.PUBLIC),
+            "goal": f"{target}×" if target else "",
+            "vs private cuDNN": row.versus(peers.PRIVATE_CUDNN),
+            "vs PyTorch": row.versus(*peers.IN_TORCH),
+            "vs jax.nn-xla": row.versus(peers.JAX_NN) if has_other_peers else "",
+            "our xla vs jax.nn-xla": row.versus(peers.JAX_NN, ours=OUR_XLA),
+        }
 
-    header = [
-        "workload",
-        "ms",
-        "useful rate",
-        "MiB",
-        "compile, s",
-        "vs best public peer",
-        "goal",
-        "vs private cuDNN",
-        "vs PyTorch",
-    ]
-    columns = [column for column in zip(header, *map(cells, rows(run)), strict=True) if any(column[1:])]
-    header, *body = map(list, zip(*columns, strict=True))
-    return "\n".join([markdown(header, body), *_failures(run)])
+    return "\n".join([markdown([cells(row) for row in rows(run)]), *_failures(run)])
 
 
-def _failures(run: dict[str, Any]) -> Iterator[str]:
-    for result in run["results"]:
-        if "failed" in result:
-            yield f"\n{result['contender']} failed on {result['workload']}: {result['failed']}"
+def _failures(run: Run) -> Iterator[str]:
+    for r in run["results"]:
+        if "failed" in r:
+            yield f"\n{with_form(r['contender'], r['label'])} failed on {r['workload']}: {r['failed']}"
 
 
-def chart(run: dict[str, Any], path: Path) -> None:
+def chart(run: Run, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    ratios = {row.workload: ratio for row in rows(run) if (ratio := row.ratio(*PUBLIC))}
+    ratios = {row.workload: ratio for row in rows(run) if (ratio := row.ratio(*peers.PUBLIC))}
     figure = Figure(figsize=(7, 1 + 0.22 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(
