@@ -9,6 +9,8 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_attn.core.arrays import round_up
+
 type Band = tuple[int | None, int]  # As `local_window_size`.
 
 
@@ -28,7 +30,7 @@ class MaskRule(abc.ABC):
 
     @property
     def band(self) -> Band | None:
-        """A window that holds every visible key."""
+        """A window that holds every visible key. Its sides are rounded up, so that padding by them stays aligned."""
         return None
 
     def __call__(self) -> Array:
@@ -45,6 +47,7 @@ class Prefix(MaskRule):
     """Causal, but for a prefix that is visible throughout, as in PaliGemma."""
 
     lengths: Array  # [B]
+    longest: int  # A bound on them.
 
     def visible(self, b: Array, i: Array, j: Array) -> Array:
         return (j <= i) | (j < self.lengths[b])
@@ -62,7 +65,7 @@ class ImageBlocks(MaskRule):
 
     @property
     def band(self) -> Band:
-        return None, self.image_tokens
+        return None, round_up(self.image_tokens, 8)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -78,7 +81,7 @@ class Neighbourhood(MaskRule):
 
     @property
     def band(self) -> Band:
-        reach = self.radius * (self.width + 1)
+        reach = round_up(self.radius * (self.width + 1), 8)
         return reach, reach
 
 

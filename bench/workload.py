@@ -102,7 +102,7 @@ class Workload:
         place = place - starts[:, image]
         return np.where((place >= 0) & (place < self.image_tokens), image, -1).astype(np.int32)
 
-    def _small_inputs(self) -> dict[str, np.ndarray]:
+    def small_inputs(self) -> dict[str, np.ndarray]:
         rng, x = np.random.default_rng(1), dict[str, np.ndarray]()
         if self.bias == "t5":
             x["table"] = rng.standard_normal((self.heads, 2 * T5_REACH + 1), np.float32)
@@ -132,7 +132,7 @@ class Workload:
         x = {name: normal(seed, shape, self.dtype) for seed, (name, shape) in enumerate(shapes.items())}
         if self.padded:  # Libraries differ on what a padded query gives, and no loss uses it.
             x["d_out"] = jnp.where(self.real_queries(), x["d_out"], 0)
-        return x | jax.device_put(self._small_inputs())
+        return x | jax.device_put(self.small_inputs())
 
     def real_queries(self) -> np.ndarray:
         limit = self.lengths if self.padded else np.full(self.batch, self.queries)
@@ -143,7 +143,7 @@ class Workload:
             case "causal":
                 return rules.Causal(batch=self.batch, tokens=self.tokens)
             case "prefix":
-                return rules.Prefix(batch=self.batch, tokens=self.tokens, lengths=x["prefix"])
+                return rules.Prefix(batch=self.batch, tokens=self.tokens, lengths=x["prefix"], longest=self.tokens // 2)
             case "images":
                 return rules.ImageBlocks(
                     batch=self.batch, tokens=self.tokens, images=x["images"], image_tokens=self.image_tokens
@@ -201,7 +201,7 @@ class Workload:
         return run
 
     def visible_pairs(self) -> int:
-        if rule := self.mask_rule(jax.device_put(self._small_inputs())):
+        if rule := self.mask_rule(jax.device_put(self.small_inputs())):
             by_query = jax.jit(lambda: jnp.broadcast_to(rule().sum(-1), (self.batch, 1, self.tokens)))()
             return int(np.sum(np.asarray(by_query), dtype=np.int64))
         position = np.arange(self.queries) + (self.lengths[:, None] - self.queries if self.new_tokens else 0)

@@ -33,7 +33,7 @@ class Call:
     scale: float
     bias: Bias | None = None
     masks: tuple[Visible, ...] = ()
-    prefix_lengths: Array | None = None  # The one mask is a `rules.Prefix` with these.
+    prefix: rules.Prefix | None = None  # If that is the one mask.
     is_causal: bool = False  # From the first query and the first key on.
     window: rules.Band | None = None
     segment_ids: tuple[Array, Array] | None = None
@@ -84,9 +84,9 @@ class Call:
             dropout_rate=dropout_rate,
         )
         if mask and not isinstance(mask, rules.Causal):
-            prefix_lengths = mask.lengths if isinstance(mask, rules.Prefix) else None
+            prefix = mask if isinstance(mask, rules.Prefix) else None
             window = local_window_size or mask.band
-            call = dataclasses.replace(call, masks=(mask.visible,), window=window, prefix_lengths=prefix_lengths)
+            call = dataclasses.replace(call, masks=(mask.visible,), window=window, prefix=prefix)
         if query_offset is None:
             return call
         if bias is not None or mask or local_window_size or not is_causal:

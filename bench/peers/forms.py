@@ -86,11 +86,13 @@ def chunked(call: Call, attend: Attend) -> Array:
 
 def two_calls(call: Call, attend: Attend) -> Array:
     """A prefix mask without a mask: the prefix by its lengths, and the rest from a causal call."""
-    lengths, call = call.prefix_lengths, replace(call, masks=())
-    assert lengths is not None
-    prefix = attend(replace(call, query_lengths=lengths, key_lengths=lengths)).out
+    assert call.prefix
+    lengths, longest, call = call.prefix.lengths, call.prefix.longest, replace(call, masks=())
+    query, key, value = (x[:, :longest] for x in (call.query, call.key, call.value))
+    prefix = attend(replace(call, query=query, key=key, value=value, query_lengths=lengths, key_lengths=lengths)).out
     rest = attend(replace(call, is_causal=True)).out
-    return jnp.where((jnp.arange(rest.shape[1]) < lengths[:, None])[..., None, None], prefix, rest)
+    is_prefix = (jnp.arange(rest.shape[1]) < lengths[:, None])[..., None, None]
+    return jnp.where(is_prefix, _pad_tokens(prefix, 0, rest.shape[1] - longest), rest)
 
 
 def _key_bias(call: Call) -> Array:

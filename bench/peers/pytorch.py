@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
@@ -73,7 +74,8 @@ def prepare(w: Workload, name: str, x: Inputs) -> Prepared:
     if w.dropout or w.sinks or w.residual:
         raise NotImplementedError("is not given dropout, sinks or the log-sum-exp")
     torch.set_float32_matmul_precision("high")  # TF32, as JAX's default.
-    t = {n: torch.from_dlpack(array.block_until_ready()).requires_grad_(n in w.learned) for n, array in x.items()}
+    used = jax.block_until_ready({n: x[n] for n in jax.eval_shape(w.inputs)})
+    t = {n: torch.from_dlpack(array).requires_grad_(n in w.learned) for n, array in used.items()}
     attention = {"torch-sdpa": _sdpa, "torch-flex": _flex}[name](w, t)
 
     def step() -> Tensors:
