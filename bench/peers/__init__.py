@@ -36,6 +36,10 @@ def _has_key_bias(w: Workload) -> bool:
     return w.causal and w.bias in ("alibi", "gate")
 
 
+def _has_odd_length(w: Workload) -> bool:
+    return w.tokens % 8 != 0 and not (w.documents or w.mask or w.window or w.new_tokens)
+
+
 _TOKAMAX = (TOKAMAX, TOKAMAX_TRITON)
 DIRECT = ""  # The call as it stands, with whatever a peer has no argument for as a dense array.
 FORMS = {
@@ -58,7 +62,7 @@ FORMS = {
     ),
     "folded": Form(rewrite=forms.folded, peers=PUBLIC, suits=lambda w: w.new_tokens),
     "folded, merged": Form(rewrite=forms.folded_and_merged, peers=[CUDNN], suits=lambda w: (w.new_tokens or 0) > 1),
-    "padded": Form(rewrite=forms.padded, peers=[CUDNN, *_TOKAMAX], suits=lambda w: w.tokens % 8 and not w.new_tokens),
+    "padded": Form(rewrite=forms.padded, peers=[CUDNN, *_TOKAMAX], suits=_has_odd_length),
     "repeated heads": Form(
         rewrite=forms.repeated_heads, peers=[CUDNN, *_TOKAMAX], suits=lambda w: w.key_heads == 1 and w.backward
     ),

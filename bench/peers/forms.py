@@ -175,7 +175,7 @@ def folded_and_merged(call: Call, attend: Attend) -> Array:
 
 
 def padded(call: Call, attend: Attend) -> Array:
-    """Lengths rounded up to a multiple of eight. cuDNN trains with a bias only at even ones."""
+    """Lengths rounded up to a multiple of eight. JAX lets cuDNN train only at even ones."""
     tokens = call.query.shape[1]
     extra, bias = -tokens % 8, call.dense_bias()
     longer = replace(

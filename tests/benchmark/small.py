@@ -12,7 +12,7 @@ from tests.support.compare import assert_close
 
 SMALL = {w.name: dataclasses.replace(w.reduced(32), size=8, dtype="float32") for w in (*workloads.GPU, *training.STEPS)}
 # Shrunk in proportion, these windows would hold a token or three.
-SMALL["window-two-sided"] = dataclasses.replace(SMALL["window-two-sided"], window=(5, 3))
+SMALL["window-two-sided"] = dataclasses.replace(SMALL["window-two-sided"], window=(5, 2))
 SMALL["vit-197"] = dataclasses.replace(SMALL["vit-197"], tokens=33)
 
 

@@ -48,7 +48,7 @@ def test_a_form_around_tokamax(case):
 def documented_cudnn(q, k, v, bias, q_lengths, k_lengths, q_offsets, k_offsets, _, __, score_args, *settings):
     """Stands in for the library itself, below JAX's checks of the arguments, and does what JAX documents."""
     scale, _, _, (has_bias, _), mask_type, layout, window, score_mod, version, returns_lse = settings
-    cudnn.check_is_flash_attention(q, k, v, layout, version, has_bias, is_training=q.shape[1] == k.shape[1])
+    cudnn.check_is_flash_attention(q, k, v, layout, version, bias is not None, is_training=q.shape[1] == k.shape[1])
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
     scores = scale * jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=jnp.float32) + (bias if has_bias else 0)
     scores = score_mod(scores, *score_args) if score_mod else scores
@@ -67,7 +67,8 @@ def documented_cudnn(q, k, v, bias, q_lengths, k_lengths, q_offsets, k_offsets, 
 
 
 LEFT_OUT = [
-    ("swin", peers.CUDNN, peers.DIRECT),  # Refused.
+    ("swin", peers.CUDNN, peers.DIRECT),  # Refused, like the next three.
+    ("vit-197", peers.CUDNN, peers.DIRECT),
     ("window-cap", peers.CUDNN, peers.DIRECT),
     ("window-cap", peers.CUDNN, "chunked"),
     ("packed-bias", peers.PRIVATE_CUDNN, "packed layout"),  # JAX does not say how this layout indexes a bias.
