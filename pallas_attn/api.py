@@ -6,6 +6,7 @@ from typing import Literal, TypedDict, Unpack, overload
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from pallas_attn import arguments
@@ -42,6 +43,7 @@ class Options(TypedDict, total=False):
     dropout_rng: Array | None
     broadcast_dropout: bool
     reproducible: bool
+    precision: PrecisionLike
     implementation: str | None
     tuning: Tuning | None
 
@@ -101,6 +103,7 @@ def dot_product_attention(
     broadcast_dropout: bool = False,
     return_residual: bool = False,
     reproducible: bool = False,
+    precision: PrecisionLike = None,
     implementation: str | None = None,
     tuning: Tuning | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -130,6 +133,8 @@ def dot_product_attention(
         broadcast_dropout: Whether all rows and heads share one dropout mask.
         return_residual: Whether to also return the log-sum-exp, float32 `[*B, T, H]`, which is differentiable.
         reproducible: Whether gradients must be identical, bit for bit, from run to run.
+        precision: For float32, as in `jnp.matmul`: TF32 on a GPU, unless this or `jax.default_matmul_precision` asks
+            for "highest".
         implementation: "hopper", "ampere", "xla" or "reference". `None` takes the fastest that supports the call.
         tuning: Overrides for the tile sizes.
 
@@ -155,6 +160,7 @@ def dot_product_attention(
         dropout_rng=dropout_rng,
         broadcast_dropout=broadcast_dropout,
         reproducible=reproducible,
+        precision=precision,
         implementation=implementation,
         tuning=tuning,
     )
@@ -181,21 +187,23 @@ def problem_of(
     batch, (queries, heads, head_size), keys = query.shape[:-3], query.shape[-3:], key.shape[-3]
     scores, accumulator = (*batch, heads, queries, keys), accumulator_for(query.dtype)
 
-    static_scale, traced_scale = arguments.scale(options.get("scale"), head_size, len(scores), accumulator)
+    scale = arguments.scale(options.get("scale"), head_size, len(scores), accumulator)
     left, right = arguments.window(options.get("local_window_size"), options.get("is_causal"))
     settings = Settings(
-        scale=static_scale,
+        scale=scale.number,
+        scale_is_positive=scale.is_positive,
         left=left,
         right=right,
         soft_cap=arguments.soft_cap(options.get("logits_soft_cap")),
         dropout_rate=arguments.dropout_rate(options.get("dropout_rate", 0.0)),
         reproducible=bool(options.get("reproducible")),
+        precision=arguments.precision(options.get("precision"), query.dtype),
         implementation=dispatch.check_name(options.get("implementation")),
         tuning=arguments.tuning(options.get("tuning")),
     )
     sinks = options.get("sinks")
     operands = arguments.biases(bias, scores, accumulator).replace(
-        scale=traced_scale,
+        scale=scale.operand,
         sinks=None if sinks is None else arguments.per_head("sinks", sinks, scores, accumulator),
         mask=None if mask is None else arguments.mask(mask, scores),
         query_lengths=arguments.per_row("query_seq_lengths", options.get("query_seq_lengths"), batch, 0, queries),

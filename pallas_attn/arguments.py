@@ -4,11 +4,12 @@ import math
 import numbers
 from collections.abc import Iterator
 from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_attn.algorithm import dropout
@@ -208,18 +209,27 @@ def window(size: object, is_causal: object) -> tuple[int | None, int | None]:
     return left, 0 if is_causal else right
 
 
-def scale(x: object, head_size: int, rank: int, dtype: DTypeLike) -> tuple[float | None, Array | None]:
-    """The scale as a Python number, or else as an operand."""
+class Scale(NamedTuple):
+    number: float | None = None
+    operand: Array | None = None
+    is_positive: bool = False
+
+
+def scale(x: object, head_size: int, rank: int, dtype: DTypeLike) -> Scale:
+    """All but the usual numbers become an operand, so that a new one does not compile again."""
     if x is None:
-        return head_size**-0.5, None
+        return Scale(number=head_size**-0.5)
     x = _array("scale", x)
     if x.size != 1 or not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise ValueError(f"scale must be one real number, got {x.dtype} of shape {x.shape}.")
     if isinstance(x, Array):
-        return None, x.astype(dtype).reshape((1,) * rank)
+        return Scale(operand=x.astype(dtype).reshape((1,) * rank))
     if not math.isfinite(number := float(x.item())):
         raise ValueError(f"scale must be finite, got {number}.")
-    return number, None
+    if number in (1, head_size**-0.5, 1 / math.sqrt(head_size)):
+        return Scale(number=number)
+    operand = np.full((1,) * rank, number, dtype)
+    return Scale(operand=jnp.asarray(operand), is_positive=number >= float(np.finfo(operand.dtype).tiny))
 
 
 def soft_cap(x: object) -> float | None:
@@ -232,6 +242,23 @@ def dropout_rate(rate: object) -> float:
     if not (isinstance(rate, numbers.Real) and 0 <= float(rate) <= 1):
         raise ValueError(f"dropout_rate must be a Python number from 0 to 1, got {rate!r}.")
     return float(rate)
+
+
+def precision(x: object, dtype: DTypeLike) -> lax.Precision:
+    """As for a matmul. JAX's algorithms count as the default if no finer than TF32, and else as the highest."""
+    x = jax.config.jax_default_matmul_precision if x is None else x
+    if isinstance(x, tuple) and len(x) == 2:
+        return max((precision(side, dtype) for side in x), key=lambda side: side.value)
+    preset = lax.DotAlgorithmPreset.__members__.get(x) if isinstance(x, str) else x
+    if isinstance(preset, lax.DotAlgorithmPreset):
+        x = "highest" if "_X" in preset.name or preset.name.startswith(("F32", "F64")) else "default"
+    try:
+        level = lax.Precision(x)
+    except ValueError:
+        raise ValueError(
+            f"precision must be None, 'default', 'high', 'highest', a lax.Precision or DotAlgorithmPreset, got {x!r}."
+        ) from None
+    return level if dtype == jnp.float32 else lax.Precision.DEFAULT
 
 
 def tuning(x: object) -> Tuning:

@@ -62,7 +62,7 @@ class BlockMask(NamedTuple):
     """For each tile, `[*b, h, row tiles, column tiles]`."""
 
     nonempty: Array  # Some score may be visible.
-    full: Array  # All are, and no relative bias varies within it.
+    full: Array  # All are, no relative bias varies within it, and it holds no outlier.
 
     def merged(self, axis: int) -> "BlockMask":
         """The block mask for tiles that span this axis."""
@@ -80,6 +80,9 @@ def classify(problem: Problem, grid: TileGrid, strip: Strip | None = None) -> Bl
         rules.append(_by_segments(grid, operands.query_segments, operands.key_segments))
     if operands.mask is not None:
         rules.append(BlockMask(grid.reduce(operands.mask, jnp.any, False), grid.reduce(operands.mask, jnp.all, True)))
+    for outliers in (operands.query_outliers, operands.key_outliers, operands.value_outliers):
+        if outliers is not None:
+            rules.append(BlockMask(nonempty=jnp.bool(True), full=grid.reduce(outliers == 1, jnp.all, True)))
     nonempty = full = jnp.ones(shape, bool)
     for rule in rules:
         nonempty, full = nonempty & rule.nonempty, full & rule.full

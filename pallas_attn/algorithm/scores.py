@@ -7,10 +7,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_attn.algorithm import dropout
+from pallas_attn.algorithm import dropout, remainder
 from pallas_attn.algorithm.masking import Frame, visible
-from pallas_attn.core.arrays import Scalar, Shaped, sum_to
+from pallas_attn.core.arrays import Scalar, Shaped, per_query, round_to, sum_to
 from pallas_attn.core.operands import Operands
+from pallas_attn.core.passes import BackwardStats, Cotangents
 from pallas_attn.core.problem import Problem, Settings
 
 LOG2E = math.log2(math.e)
@@ -37,6 +38,8 @@ class Units:
             return Units(gain=gain)
         if isinstance(gain, float):
             return Units(gain=None if gain > 0 else -float(gain < 0), factor=abs(gain) or 1.0, bounded=True)
+        if settings.scale_is_positive:
+            return Units(factor=gain, bounded=True)
         return Units(gain=jnp.sign(gain), factor=jnp.where(gain == 0, 1, abs(gain)), bounded=True)
 
     @property
@@ -61,6 +64,9 @@ def score(
 ) -> Scores:
     """Scores from a tile of q·k. Here `tile.table` is the tile of the bias that the table stands for."""
     x, tanh = products, None
+    for factor in (tile.key_scales, tile.key_outliers, tile.query_outliers):
+        if factor is not None:
+            x = x * factor
     if settings.soft_cap:
         x = tanh = jnp.tanh(x * (scale_of(tile, settings) / settings.soft_cap))
     if units.gain is not None:
@@ -75,6 +81,19 @@ def score(
     return Scores(x, tanh)
 
 
+def backward_stats(problem: Problem, cotangents: Cotangents[Array]) -> BackwardStats[Array]:
+    out, stats, _ = remainder.join(cotangents.attended, problem.accumulator)
+    sees = stats.log_sum > -jnp.inf
+    # Where dO was just rounded, XLA would otherwise use its unrounded value here and not in dP.
+    d_out = round_to(cotangents.d_out.astype(problem.accumulator), cotangents.d_out.dtype)
+    delta = per_query((out * d_out).sum(-1))
+    return BackwardStats(
+        row_max=jnp.where(sees, stats.row_max, 0),
+        log_sum=jnp.where(sees, stats.log_sum, jnp.inf),
+        delta=delta if cotangents.d_lse is None else delta - cotangents.d_lse,
+    )
+
+
 def weights(scores: Scores, row_max: Array, log_sum: Array, units: Units) -> Array:
     """P: the normalised weights, recomputed for the backward pass."""
     return jnp.exp2((scores.values - row_max) * units.rate - log_sum)
@@ -82,6 +101,8 @@ def weights(scores: Scores, row_max: Array, log_sum: Array, units: Units) -> Arr
 
 def score_gradient(weights: Array, d_weights: Array, delta: Array, tile: Operands[Array], settings: Settings) -> Array:
     """dS: the gradient of the true scores, from dP = dO·V."""
+    if tile.value_scales is not None:
+        d_weights = d_weights * tile.value_scales
     if rate := settings.dropout_rate:
         d_weights = dropout.drop(d_weights, tile, rate) * dropout.gain(rate)
     return weights * (d_weights - delta)

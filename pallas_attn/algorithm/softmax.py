@@ -10,10 +10,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from pallas_attn.algorithm.scores import LOWEST, Units
-from pallas_attn.core.arrays import per_token
+from pallas_attn.core.arrays import per_token, power_of_two
 from pallas_attn.core.passes import Attended, SoftmaxStats
+
+type Spread = Callable[[Array], Array]  # Repeats one number for each row along the columns.
+
+# Float16 weights are so many powers of two larger, which keeps the many small ones of a long row from vanishing.
+# The rest of its range is left for the rounding of `_base`.
+FLOAT16_HEADROOM = 7
 
 
 class Absorbed(NamedTuple):
@@ -21,51 +28,83 @@ class Absorbed(NamedTuple):
     weights: Array  # The tile's, not yet normalised.
     rescale: Array  # The factor for what each row has accumulated so far.
 
+    def with_value_scales(self, scales: Array | None, spread: Spread) -> "Absorbed":
+        """Moves a scale for each value into the weights, and brings each row of those into float16's range."""
+        softmax, weights, rescale = self
+        assert softmax.unit is not None
+        rescale, unit = rescale * softmax.unit, softmax.unit * 0 + 1
+        if scales is not None:
+            weights = weights * scales
+            unit = power_of_two(jnp.maximum(abs(weights).max(-1) * 2.0**-14, rescale))
+            weights, rescale = weights * spread(1 / unit), rescale / unit
+        return Absorbed(dataclasses.replace(softmax, unit=unit), weights, rescale)
+
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class OnlineSoftmax:
     """The state of each row after some of its tiles."""
 
     row_max: Array
     row_sum: Array
+    unit: Array | None  # Where values have scales: what the row's accumulator counts in.
     # Whether each score takes one fused multiply-add. The weights are then relative to `_base`, a rounding
     # that is too coarse for scores far beyond 1e8, so unbounded scores go without.
     fused: bool = dataclasses.field(metadata={"static": True})
+    headroom: int = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def start(zeros: Array, fused: bool) -> "OnlineSoftmax":
-        return OnlineSoftmax(row_max=zeros + LOWEST, row_sum=zeros, fused=fused)
+    def start(zeros: Array, dtype: DTypeLike, *, fused: bool, has_unit: bool = False) -> "OnlineSoftmax":
+        """`dtype` is that in which the weights multiply the values."""
+        return OnlineSoftmax(
+            row_max=zeros + LOWEST,
+            row_sum=zeros,
+            unit=zeros if has_unit else None,
+            fused=fused,
+            headroom=FLOAT16_HEADROOM if dtype == jnp.float16 else 0,
+        )
 
-    def absorb(self, scores: Array, units: Units, spread: Callable[[Array], Array]) -> Absorbed:
+    def absorb(self, scores: Array, units: Units, spread: Spread) -> Absorbed:
+        """The tile's weights are not yet part of the row's sum: `count` them once they are rounded."""
         row_max = jnp.maximum(self.row_max, scores.max(-1))
         if self.fused:
-            base = _base(row_max, units)
-            rescale = jnp.exp2(_base(self.row_max, units) - base)
-            weights = jnp.exp2(scores * units.rate - spread(base))
+            base = self._base(row_max, units)
+            rescale = jnp.exp2(self._base(self.row_max, units) - base)
+            exponents = scores * units.rate - spread(base)
         else:
             rescale = jnp.exp2((self.row_max - row_max) * units.rate)
-            weights = jnp.exp2((scores - spread(row_max)) * units.rate)
-        row_sum = self.row_sum * rescale + weights.sum(-1)
-        return Absorbed(dataclasses.replace(self, row_max=row_max, row_sum=row_sum), weights, rescale)
+            exponents = (scores - spread(row_max)) * units.rate
+            exponents = exponents + self.headroom if self.headroom else exponents
+        softmax = dataclasses.replace(self, row_max=row_max, row_sum=self.row_sum * rescale)
+        return Absorbed(softmax, jnp.exp2(exponents), rescale)
+
+    def count(self, rounded_weights: Array) -> "OnlineSoftmax":
+        """Adds the weights as the matmul sees them, so that the output is a true average of the values.
+
+        With the sum of the unrounded weights, the values' mean would leave an error in the output. That is too small to
+        see there, but the backward pass multiplies it by the keys' mean.
+        """
+        return dataclasses.replace(self, row_sum=self.row_sum + rounded_weights.sum(-1))
 
     def finish(self, units: Units, sink: Array | None) -> tuple[Array, SoftmaxStats[Array]]:
         """The factor that normalises the sum of weighted values, and the statistics."""
         log_sum = jnp.log2(self.row_sum)
         if self.fused:
-            log_sum -= self.row_max * units.rate - _base(self.row_max, units)
+            log_sum -= self.row_max * units.rate - self._base(self.row_max, units)
+        elif self.headroom:
+            log_sum -= self.headroom
         sees = self.row_max > LOWEST
-        factor = jnp.where(sees, 1 / self.row_sum, 0)
+        factor = jnp.where(sees, (1 if self.unit is None else self.unit) / self.row_sum, 0)
         stats = SoftmaxStats(row_max=self.row_max, log_sum=jnp.where(sees, log_sum, -jnp.inf))
         if sink is None:
             return factor, stats
         (share, _), stats = shares([stats, of_one_score(sink, units)], units)
         return factor * share, stats
 
-
-def _base(row_max: Array, units: Units) -> Array:
-    """The maximum also keeps the compiler from fusing this product into a difference, which would undo its rounding."""
-    return jnp.maximum(row_max * units.rate, LOWEST)
+    def _base(self, row_max: Array, units: Units) -> Array:
+        # The maximum also keeps the compiler from fusing this product into a difference, which would undo its rounding.
+        base = jnp.maximum(row_max * units.rate, LOWEST)
+        return base - self.headroom if self.headroom else base
 
 
 def of_one_score(score: Array, units: Units) -> SoftmaxStats[Array]:

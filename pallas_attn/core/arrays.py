@@ -40,6 +40,17 @@ def per_token(x: Array) -> Array:
     return x.swapaxes(-2, -3)
 
 
+def round_to(x: Array, dtype: DTypeLike) -> Array:
+    """`x` with the mantissa of a narrower dtype. XLA may drop a cast there and back, but it keeps this."""
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
+
+
+def power_of_two(x: Array) -> Array:
+    """The greatest that is not above a float32 magnitude. It is at least 2**-100, so that its inverse is finite."""
+    exponent = lax.bitcast_convert_type(x, jnp.int32) & 0x7F800000
+    return jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float32), 2.0**-100)
+
+
 def round_up(n: int, multiple: int) -> int:
     return -(-n // multiple) * multiple
 

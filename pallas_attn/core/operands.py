@@ -16,6 +16,7 @@ class Declaration:
     """What the metadata of a field of `Operands` may say."""
 
     masked_only: bool = False  # Tiles that the block mask calls full do without it.
+    hides: bool = False  # It can make whole tiles empty.
     positional: bool = False  # It depends on where the queries stand among the keys.
     tiled: bool = True  # Its last two axes are those of the scores. If not, they are never cut.
 
@@ -33,16 +34,23 @@ class Operands[T]:
     slopes: T | None = field(default=None, metadata={"positional": True})
     table: T | None = field(default=None, metadata={"positional": True, "tiled": False})  # [*b, H, 1, 2R + 1]
     sinks: T | None = None
-    mask: T | None = field(default=None, metadata={"masked_only": True})
+    mask: T | None = field(default=None, metadata={"masked_only": True, "hides": True})
     # Padding is -1 among the queries and -2 among the keys, so equality alone decides.
-    query_segments: T | None = field(default=None, metadata={"masked_only": True})
-    key_segments: T | None = field(default=None, metadata={"masked_only": True})
+    query_segments: T | None = field(default=None, metadata={"masked_only": True, "hides": True})
+    key_segments: T | None = field(default=None, metadata={"masked_only": True, "hides": True})
     query_lengths: T | None = None
     key_lengths: T | None = None
     offset: T | None = None
     # The two factors of the dropout hash.
     query_noise: T | None = None
     key_noise: T | None = None
+    # For tensors that a back end holds in another range than their own: factors on q·k and on the values.
+    key_scales: T | None = None
+    value_scales: T | None = None
+    # Likewise, but 1 for all tokens except a few.
+    query_outliers: T | None = field(default=None, metadata={"masked_only": True})
+    key_outliers: T | None = field(default=None, metadata={"masked_only": True})
+    value_outliers: T | None = field(default=None, metadata={"masked_only": True})
 
     def map[U](self, f: Callable[[T, Declaration], U | None]) -> "Operands[U]":
         changes = {}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 from jax import Array, ShapeDtypeStruct
 
-from pallas_attn.core.arrays import Shape, Shaped
+from pallas_attn.core.arrays import Shape, Shaped, round_up
 from pallas_attn.core.operands import Operands
 from pallas_attn.core.problem import Problem
 
@@ -23,6 +23,11 @@ class Attended[T](NamedTuple):
 
     out: T
     stats: SoftmaxStats[T]
+    remainder: T | None = None  # int16 [*B, T, H, `remainder_width`]. See `algorithm.remainder`.
+
+
+def remainder_width(value_size: int) -> int:
+    return round_up(value_size, 32) // 2
 
 
 class BackwardStats[T](NamedTuple):
@@ -36,8 +41,9 @@ class BackwardStats[T](NamedTuple):
 class Cotangents[T](NamedTuple):
     """What the backward pass starts from."""
 
-    stats: BackwardStats[T]
+    attended: Attended[T]
     d_out: T
+    d_lse: T | None  # As an operand.
 
 
 class Arguments(NamedTuple):

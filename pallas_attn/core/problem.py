@@ -5,7 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_attn.core.arrays import Shape, accumulator_for
 from pallas_attn.core.operands import Operands
@@ -17,11 +17,14 @@ class Settings:
     """The options that are known while tracing."""
 
     scale: float | None  # None: the scale is traced, and is among the operands.
+    scale_is_positive: bool = False  # For one that is traced. It spares each score a multiplication.
     left: int | None = None  # The window, inclusive. Causality is `right = 0`.
     right: int | None = None
     soft_cap: float | None = None
     dropout_rate: float = 0.0
     reproducible: bool = False
+    precision: lax.Precision = lax.Precision.DEFAULT  # Of float32 matmuls.
+    training: bool = False  # A backward pass will follow.
     implementation: str | None = None
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
 
@@ -72,6 +75,14 @@ class Problem:
     @property
     def is_empty(self) -> bool:
         return not math.prod(self.out_shape) * self.keys
+
+    @property
+    def keeps_remainder(self) -> bool:
+        """Whether the forward pass keeps more bits of the output than its dtype has."""
+        return self.settings.training and self.query.dtype.itemsize == 2
+
+    def with_settings(self, **changes: object) -> "Problem":
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))  # type: ignore[arg-type]
 
     def with_operands(self, **changes: Array | tuple[Array, ...] | None) -> "Problem":
         return dataclasses.replace(self, operands=self.operands.replace(**changes))

@@ -17,6 +17,7 @@ class Tiles:
     stages: int | None = None  # Column tiles in flight.
     splits: int | None = None  # Blocks that share a row tile: by keys going forward, by query heads going backward.
     fused: bool | None = None  # Backward: one kernel that adds into dQ, or a kernel of its own for dQ.
+    sum_by_matmul: bool | None = None  # Forward, on Hopper: add up each row's weights on the tensor cores.
 
     def __post_init__(self) -> None:
         for name in ("rows", "columns", "stages", "splits"):

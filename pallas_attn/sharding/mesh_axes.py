@@ -89,14 +89,24 @@ class MeshAxes:
             "value": self.by_key(problem.value),
             "operands": self.of_operands(problem.operands),
         }
-        return Arguments(
-            dataclasses.replace(problem, **specs),  # type: ignore[arg-type]
-            cotangents and Cotangents(jax.tree.map(self.operand, cotangents.stats), self.by_query(cotangents.d_out)),  # type: ignore[arg-type]
+        if cotangents:
+            cotangents = Cotangents[P](
+                attended=self._of_attended(cotangents.attended),
+                d_out=self.by_query(cotangents.d_out),
+                d_lse=jax.tree.map(self.operand, cotangents.d_lse),
+            )  # type: ignore[assignment]
+        return Arguments(dataclasses.replace(problem, **specs), cotangents)  # type: ignore[arg-type]
+
+    def _of_attended[T: Shaped](self, attended: Attended[T]) -> Attended[P]:
+        return Attended(
+            out=self.by_query(attended.out),
+            stats=jax.tree.map(self.operand, attended.stats),
+            remainder=jax.tree.map(self.by_query, attended.remainder),
         )
 
     def of_results[T: Shaped](self, results: Results[T]) -> Results[P]:
         if isinstance(results, Attended):
-            return Attended(self.by_query(results.out), jax.tree.map(self.operand, results.stats))
+            return self._of_attended(results)
         return Gradients(
             query=self.by_query(results.query),
             key=self.by_key(results.key),

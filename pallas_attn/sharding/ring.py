@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import PartitionSpec as P
 
-from pallas_attn.algorithm import softmax
+from pallas_attn.algorithm import remainder, softmax
 from pallas_attn.algorithm.scores import Units
 from pallas_attn.core.arrays import Index, fill_in, zeros_after
 from pallas_attn.core.operands import Operands
@@ -119,17 +119,21 @@ def _forward(run: Callable[[Problem], Attended[Array]], shard: Shard) -> Attende
     problem, units, sinks = shard.problem, Units.of(shard.problem), shard.problem.operands.sinks
     if not shard.axes.keys:
         return run(shard.block())
+
+    def exact(block: Problem) -> Attended[Array]:
+        return remainder.join(run(block), problem.accumulator)
+
     if shard.axes.is_ring:
 
         def add_block(_: Index, block: Problem, so_far: Attended[Array]) -> Attended[Array]:
-            return softmax.merge(jax.tree.map(lambda *parts: jnp.stack(parts), so_far, run(block)), units)
+            return softmax.merge(jax.tree.map(lambda *parts: jnp.stack(parts), so_far, exact(block)), units)
 
         sink = jnp.full(problem.stats_shape, -jnp.inf if sinks is None else sinks, problem.accumulator)
         zeros = zeros_after(problem.query, problem.out_shape, problem.accumulator)
         merged = shard.around(add_block, Attended(zeros, softmax.of_one_score(sink, units)))
     else:  # Every device has the same queries, as when decoding from a split cache, so no key needs to move.
-        merged = softmax.merge(lax.all_gather(run(shard.block()), shard.axes.keys), units, sinks)
-    return merged._replace(out=merged.out.astype(problem.query.dtype))
+        merged = softmax.merge(lax.all_gather(exact(shard.block()), shard.axes.keys), units, sinks)
+    return remainder.split(merged, problem)
 
 
 def _backward(

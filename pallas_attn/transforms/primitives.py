@@ -20,7 +20,16 @@ from jax.tree_util import PyTreeDef
 
 from pallas_attn.backends import dispatch
 from pallas_attn.core import compat
-from pallas_attn.core.passes import Arguments, Attended, Cotangents, Gradients, Results, SoftmaxStats, Wanted
+from pallas_attn.core.passes import (
+    Arguments,
+    Attended,
+    Cotangents,
+    Gradients,
+    Results,
+    SoftmaxStats,
+    Wanted,
+    remainder_width,
+)
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.tracing import usual_rules
 from pallas_attn.sharding import partitioning
@@ -42,8 +51,11 @@ class Call:
         problem, cotangents = self.arguments(leaves)
         if cotangents is None:
             statistic = ShapeDtypeStruct(problem.stats_shape, problem.accumulator)
+            words = ShapeDtypeStruct((*problem.out_shape[:-1], remainder_width(problem.out_shape[-1])), jnp.int16)
             return Attended(
-                ShapeDtypeStruct(problem.out_shape, problem.query.dtype), SoftmaxStats(statistic, statistic)
+                out=ShapeDtypeStruct(problem.out_shape, problem.query.dtype),
+                stats=SoftmaxStats(row_max=statistic, log_sum=statistic),
+                remainder=words if problem.keeps_remainder else None,
             )
         return Gradients(
             query=ShapeDtypeStruct(problem.query.shape, problem.query.dtype),

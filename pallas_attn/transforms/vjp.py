@@ -15,7 +15,7 @@ from pallas_attn.algorithm.scores import Units
 from pallas_attn.backends import reference
 from pallas_attn.core.arrays import accumulator_for, fill_in, map_present, per_query, sum_to
 from pallas_attn.core.operands import Operands
-from pallas_attn.core.passes import Attended, BackwardStats, Cotangents, Wanted
+from pallas_attn.core.passes import Attended, Cotangents, Wanted
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.tracing import usual_rules
 from pallas_attn.sharding import partitioning
@@ -53,25 +53,23 @@ class _Residuals(NamedTuple):
 def _forward(primals: Problem, with_lse: bool) -> tuple[Outputs, _Residuals]:
     problem = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     perturbed = Wanted.all_of(jax.tree.map(lambda x: x if x.perturbed else None, primals.operands))
-    attended = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), primitives.forward(problem))
+    attended = primitives.forward(problem.with_settings(training=True))
+    attended = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), attended)
     return _outputs(problem, attended, with_lse), _Residuals(problem, attended, perturbed)
 
 
 @usual_rules()
-def _backward(_: bool, residuals: _Residuals, cotangents: Outputs) -> tuple[Problem]:
-    problem, (out, forward_stats), perturbed = residuals
-    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
-    d_out = jnp.zeros_like(out) if d_out is None else d_out
-    sees = forward_stats.log_sum > -jnp.inf
-    d_row = 0 if d_lse is None else jnp.where(sees, per_query(d_lse), 0)
-    stats = BackwardStats(
-        row_max=jnp.where(sees, forward_stats.row_max, 0),
-        log_sum=jnp.where(sees, forward_stats.log_sum, jnp.inf),
-        delta=per_query((out.astype(problem.accumulator) * d_out.astype(problem.accumulator)).sum(-1)) - d_row,
+def _backward(_: bool, residuals: _Residuals, d_outputs: Outputs) -> tuple[Problem]:
+    problem, attended, perturbed = residuals
+    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in d_outputs)
+    cotangents = Cotangents(
+        attended=attended,
+        d_out=jnp.zeros_like(attended.out) if d_out is None else d_out,
+        d_lse=None if d_lse is None else jnp.where(attended.stats.log_sum > -jnp.inf, per_query(d_lse), 0),
     )
-    wanted, known = perturbed.shapes(problem), _gradients_by_row(problem, stats, d_row)
+    wanted, known = perturbed.shapes(problem), _gradients_by_row(problem, cotangents)
     unknown = map_present(lambda shape, gradient: shape if gradient is None else None, wanted, known)
-    gradients = primitives.backward(problem, Cotangents(stats, d_out), Wanted.all_of(unknown))
+    gradients = primitives.backward(problem, cotangents, Wanted.all_of(unknown))
     d_operands = map_present(
         lambda _, primal, gradient: _like(primal, gradient),
         wanted,
@@ -88,8 +86,9 @@ def _backward(_: bool, residuals: _Residuals, cotangents: Outputs) -> tuple[Prob
     return (d_problem,)
 
 
-def _gradients_by_row(problem: Problem, stats: BackwardStats[Array], d_lse: Array | int) -> Operands[Array]:
+def _gradients_by_row(problem: Problem, cotangents: Cotangents[Array]) -> Operands[Array]:
     """The gradients that follow from each row's statistics alone."""
+    stats, d_lse = scores.backward_stats(problem, cotangents), 0 if cotangents.d_lse is None else cotangents.d_lse
     operands, d_sinks = problem.operands, jnp.zeros_like(stats.delta)
     if operands.sinks is not None:
         units = Units.of(problem)

@@ -2,18 +2,20 @@
 
 import jax
 import pytest
-from pallas_attn.backends.hopper.memory import Ring
 
 from pallas_attn import dot_product_attention
+from pallas_attn.backends.hopper.stages import Stages
 from tests.support import interpreter
 from tests.support.compare import qkv
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs the kernels natively")
 def test_a_slot_freed_too_early_is_a_race(monkeypatch, capsys):
-    wait, release = Ring.wait, Ring.release
+    wait, release = Stages.wait, Stages.release
     is_values = lambda ring: set(ring.slots) == {"tensor"}
-    monkeypatch.setattr(Ring, "wait", lambda ring, n: wait(ring, n) or (release(ring, n) if is_values(ring) else None))
-    monkeypatch.setattr(Ring, "release", lambda ring, n: is_values(ring) or release(ring, n))
+    monkeypatch.setattr(
+        Stages, "wait", lambda ring, n: wait(ring, n) or (release(ring, n) if is_values(ring) else None)
+    )
+    monkeypatch.setattr(Stages, "release", lambda ring, n: is_values(ring) or release(ring, n))
     with pytest.raises(Exception, match=r"RACE DETECTED|Race:"), interpreter.installed("hopper", capsys):
         dot_product_attention(*qkv(T=136, S=392), implementation="hopper").block_until_ready()

@@ -182,6 +182,8 @@ def _atomic_add(interpreter, eqn, token, *values):
 def _inline(interpreter, eqn, token, *values):
     if eqn.params["mgpu_fn"].__name__ == "relabel":
         return token, values
+    if eqn.params["mgpu_fn"].__name__ == "widen":
+        return token, [values[0].astype(np.float32)]
     assert eqn.params["mgpu_fn"].__name__ == "claim"
 
     def claim(thread, counter, mailbox):

@@ -83,9 +83,14 @@ def _first_that_fits(spec: Spec, kernels: Iterator[Kernel], target: Target) -> K
 def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
     out, key, consumers = spec.outputs.out, spec.problem.key, spec.grid.rows // LAYOUT.rows
     turns = barriers(consumers) if consumers > 2 else None  # Two run faster left to themselves.
+    granule = math.gcd(*(x.shape[-1] for x in (out, spec.outputs.remainder) if x))
+    # So narrow a matmul wastes tensor cycles, which only small heads have to spare.
+    by_matmul = spec.problem.settings.tuning.forward.sum_by_matmul
+    by_matmul = (key.shape[-1] + out.shape[-1] <= 128 if by_matmul is None else by_matmul) and forward.counts_late(spec)
+    ones = matrices((consumers, forward.ONES, spec.grid.columns), key.dtype) if by_matmul else None
 
     def build(depths: Depths, width: int) -> Kernel:
-        scratch = forward.Scratch(epilogue=epilogue.allocate(spec, width, out.shape[-1], out.dtype), turns=turns)
+        scratch = forward.Scratch(epilogue=epilogue.allocate(spec, width, granule, out.dtype), turns=turns, ones=ones)
         return kernel_for(Pipeline(spec, depths, swizzle_for(key.shape[-1], key.dtype)), forward.compute, scratch)
 
     choices = _buffering(spec.problem.settings.tuning.forward, out.shape[-1], out.dtype)

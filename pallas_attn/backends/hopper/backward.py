@@ -66,7 +66,7 @@ class _Mainloop:
             return tile, steps + tile.info.steps
 
         tile, steps = each_head_tile(spec, consumer.row_offset, consumer.height, run_head, steps)
-        borrows_resident = self.scratch.epilogue is None
+        borrows_resident = self.scratch.epilogue is None and any(map(self._is_narrow, jax.tree.leaves(self.outputs)))
         if not borrows_resident:
             consumer.shared.resident.release(self.work)
         tile.store_row_gradients(self.gradients, self.outputs, self._store)
@@ -149,12 +149,14 @@ class _Mainloop:
         assert self.outputs.dq is not None
         step.tile.store_dq(dq, self.outputs.dq, first_query, column, self._store)
 
+    def _is_narrow(self, output: Output) -> bool:
+        return output.spec.dtype == self.consumer.spec.problem.key.dtype
+
     def _store(self, tile: Array, output: Output, index: Window, column: Index) -> None:
         consumer = self.consumer
         if output.spec.accumulated and consumer.spec.problem.settings.reproducible:
             plgpu.wait_smem_to_gmem(0)  # Earlier sums into the same place finish first.
-        is_narrow = output.spec.dtype == consumer.spec.problem.key.dtype
-        if (buffer := self.scratch.epilogue if is_narrow else self.scratch.wide_epilogue) is None:
+        if (buffer := self.scratch.epilogue if self._is_narrow(output) else self.scratch.wide_epilogue) is None:
             panels = [consumer.residents(self.work).k_or_q]
         else:
             panels = epilogue.panels_of(buffer, consumer.index)

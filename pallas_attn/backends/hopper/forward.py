@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -15,27 +16,46 @@ from pallas_attn.backends.hopper.consumer import Consumer
 from pallas_attn.backends.mosaic.head_tile import HeadTile
 from pallas_attn.backends.mosaic.outputs import Output
 from pallas_attn.backends.mosaic.refs import Ref
+from pallas_attn.backends.mosaic.spec import Spec
 from pallas_attn.core.passes import Attended
+
+ONES = 8  # The least width of a matmul.
 
 
 class Scratch(NamedTuple):
     epilogue: Ref
     turns: Ref | None  # If the warpgroups take turns to issue their matmuls: a barrier for each.
+    ones: Ref | None  # If a matmul adds up each row's weights: its second factor, transposed, for each warpgroup.
 
 
 class State(NamedTuple):
     acc: Array  # The sum of weighted values, without the last tile's.
     weights: Array  # The last tile's.
     softmax: OnlineSoftmax
+    sums: Array | None  # The weights times `ones`, in step with `acc`.
+
+
+def counts_late(spec: Spec) -> bool:
+    """Whether weights join the row's sum a step later, as they multiply the values. They are rounded by then."""
+    return not (spec.problem.settings.dropout_rate or spec.scales_values)
 
 
 def compute(consumer: Consumer, outputs: Attended[Output], scratch: Scratch) -> None:
     if (turns := scratch.turns) is not None:
         pl.when(consumer.index == 0)(lambda: plgpu.barrier_arrive(turns.at[0]))
+    if (ones := scratch.ones) is not None:
+        ones = ones.at[consumer.index]
+        ones[...] = plgpu.layout_cast(
+            jnp.ones(ones.shape, ones.dtype),
+            plgpu.Layout.TILED(
+                plgpu.Tiling(((8, 32), (8, 8), (2,))), warp_dims=(-4,), lane_dims=(-3, -2), vector_dim=-1
+            ),
+        )
+        plgpu.commit_smem()
 
     def run_work_tile(work: Array, steps: Array) -> Array:
         tile = consumer.take(work)
-        loop = _Mainloop(consumer=consumer, tile=tile, work=work, first_step=steps, turns=turns)
+        loop = _Mainloop(consumer=consumer, tile=tile, work=work, first_step=steps, turns=turns, ones=ones)
         consumer.shared.resident.wait(work)
         acc, softmax = lax.cond(tile.info.steps > 0, loop.attend, loop.skip)
         store = functools.partial(epilogue.send, epilogue.panels_of(scratch.epilogue, consumer.index))
@@ -45,6 +65,10 @@ def compute(consumer: Consumer, outputs: Attended[Output], scratch: Scratch) -> 
     consumer.serve(run_work_tile)
 
 
+def _accumulators(*like: Array | None) -> tuple[Ref | None, ...]:
+    return jax.tree.map(lambda x: plgpu.ACC(x.shape), like)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Mainloop:
     consumer: Consumer
@@ -52,6 +76,7 @@ class _Mainloop:
     work: Array
     first_step: Array
     turns: Ref | None
+    ones: Ref | None
 
     def skip(self) -> tuple[Array, OnlineSoftmax]:
         self.consumer.shared.resident.release(self.work)
@@ -64,42 +89,58 @@ class _Mainloop:
         self._take_turn()
         products = pl.run_scoped(self._first_products, plgpu.ACC((self.tile.height, spec.grid.columns)))
         softmax, weights, _ = self._softmax(self.first_step, products, softmax, spec.has_masked_tiles)
-        state = State(acc, weights.astype(spec.problem.value.dtype), softmax)
+        sums = None if self.ones is None else spec.layout.zeros(self.tile.height, ONES)
+        state = State(acc=acc, weights=weights.astype(spec.problem.query.dtype), softmax=softmax, sums=sums)
         self._wait_for_keys(jnp.int32(1))
         state = spec.each_step(info, 1, self._step, state)
         shared.resident.release(self.work)
         last = self.first_step + info.steps - 1
 
-        def add_last(acc: Ref) -> Array:
-            acc[...] = state.acc
-            plgpu.wgmma(acc, state.weights, shared.v_or_do.at(last))
-            return acc[...]
+        def add_last(acc: Ref, sums: Ref | None) -> tuple[Array, OnlineSoftmax]:
+            self._load(state, acc, sums)
+            softmax = self._multiply_values(last, state, acc, sums)
+            return acc[...], softmax if sums is None else softmax.count(sums[...] / ONES)
 
         shared.v_or_do.wait(last)
-        acc = pl.run_scoped(add_last, plgpu.ACC(acc.shape))
+        results = pl.run_scoped(add_last, *_accumulators(state.acc, state.sums))
         shared.v_or_do.release(last)
-        return acc, state.softmax
+        return results
 
     def _step(self, i: Array, state: State, masked: bool) -> State:
         n, values = self.first_step + i, self.consumer.shared.v_or_do
         values.wait(n - 1)
         self._take_turn()
 
-        def overlapped(products: Ref, acc: Ref) -> tuple[Absorbed, Array]:
-            acc[...] = state.acc
+        def overlapped(products: Ref, acc: Ref, sums: Ref | None) -> tuple[Absorbed, Array, Array | None]:
+            self._load(state, acc, sums)
             self._multiply_keys(n, products)  # S = Q·Kᵀ
-            plgpu.wgmma(acc, state.weights, values.at(n - 1))  # O += P·V
+            softmax = self._multiply_values(n - 1, state, acc, sums)  # O += P·V
             self._pass_turn()
-            absorbed = self._softmax(n, plgpu.wgmma_accumulator_load(products, wait_n=1), state.softmax, masked)
-            absorbed = lax.optimization_barrier(absorbed)
+            loaded = plgpu.wgmma_accumulator_load(products, wait_n=1 if sums is None else 2)
+            absorbed = lax.optimization_barrier(self._softmax(n, loaded, softmax, masked))
             # Without a branch here, ptxas moves the wait for the values' matmul above the softmax.
             self._wait_for_keys(i + 1)
-            return absorbed, acc[...]
+            return absorbed, acc[...], None if sums is None else sums[...]
 
-        absorbed, acc = pl.run_scoped(overlapped, plgpu.ACC(state.weights.shape), plgpu.ACC(state.acc.shape))
+        absorbed, acc, sums = pl.run_scoped(overlapped, *_accumulators(state.weights, state.acc, state.sums))
         values.release(n - 1)
-        acc = self.tile.spec.layout.scale_rows(acc, absorbed.rescale)
-        return State(acc, absorbed.weights.astype(state.weights.dtype), absorbed.softmax)
+        acc, sums = jax.tree.map(lambda x: self.tile.spec.layout.scale_rows(x, absorbed.rescale), (acc, sums))
+        return State(acc=acc, weights=absorbed.weights.astype(state.weights.dtype), softmax=absorbed.softmax, sums=sums)
+
+    def _load(self, state: State, acc: Ref, sums: Ref | None) -> None:
+        acc[...] = state.acc
+        if sums is not None and state.sums is not None:
+            sums[...] = state.sums
+
+    def _multiply_values(self, n: Array, state: State, acc: Ref, sums: Ref | None) -> OnlineSoftmax:
+        """Starts the matmuls on a step's weights. Returns the softmax, with them counted unless a matmul does that."""
+        softmax = state.softmax
+        if self.ones is None and counts_late(self.tile.spec):
+            softmax = softmax.count(self.tile.spec.layout.to_float32(state.weights))
+        plgpu.wgmma(acc, state.weights, self.consumer.shared.v_or_do.at(n))
+        if self.ones is not None:
+            plgpu.wgmma(sums, state.weights, self.ones.transpose((1, 0)))
+        return softmax
 
     def _start(self) -> tuple[Array, OnlineSoftmax]:
         spec = self.tile.spec
@@ -118,7 +159,7 @@ class _Mainloop:
         step = self.consumer.step(self.tile, n, masked)
         scored = self.consumer.score(step, n, products)
         self.consumer.shared.k_or_q.release(n)
-        return step.absorb(softmax, scored)
+        return step.absorb(softmax, scored, count=not counts_late(self.tile.spec))
 
     def _wait_for_keys(self, i: Array) -> None:
         pl.when(i < self.tile.info.steps)(lambda: self.consumer.shared.k_or_q.wait(self.first_step + i))

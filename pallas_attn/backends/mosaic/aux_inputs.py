@@ -18,12 +18,22 @@ from pallas_attn.core.operands import Operands
 from pallas_attn.core.passes import BackwardStats
 
 
+class Gains[T](NamedTuple):
+    """Where a backward pass works on scaled tensors: the factor that makes each result the true one, for each head."""
+
+    dq: T
+    dk: T
+    dv: T
+    d_scores: T
+
+
 class AuxTree[T](NamedTuple):
     """All that a kernel reads besides Q, K, V and dO."""
 
     operands: Operands[T]
     relative: RelativeTiles[T] | None = None
     stats: BackwardStats[T] | None = None
+    gains: Gains[T] | None = None
 
 
 class AuxKind(enum.Enum):
@@ -76,6 +86,7 @@ class AuxInputs:
             operands=given.operands.map(lambda x, declaration: self._spec(x, declaration.masked_only)),
             relative=relative,
             stats=jax.tree.map(self._spec, given.stats),
+            gains=jax.tree.map(self._spec, given.gains),
         )
         self.specs: list[AuxSpec] = jax.tree.leaves(self.tree)
 
@@ -139,5 +150,5 @@ class AuxInputs:
                 bits = jnp.concatenate([layout.spread_rows(word, 32) for word in words], 1) << lane
                 return bits & (jnp.int32(1) << (31 - (steps & 31))) != 0
             case AuxKind.TILE if self.grid.transposed:
-                return layout.load_transposed(window.at[:, mine])
-        return layout.load_tile(window.at[mine])
+                return layout.to_float32(layout.load_transposed(window.at[:, mine]))
+        return layout.to_float32(layout.load_tile(window.at[mine]))

@@ -4,13 +4,13 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from pallas_attn.backends.mosaic import forward
+from pallas_attn.backends.mosaic import float16, forward
 from pallas_attn.backends.mosaic.architecture import Architecture, NoTilesFit
 from pallas_attn.backends.mosaic.backward import Backward
 from pallas_attn.core.arrays import crop, pad_axes
-from pallas_attn.core.passes import Attended, BackwardStats, Cotangents, Gradients, Wanted
+from pallas_attn.core.passes import Attended, Cotangents, Gradients, SoftmaxStats, Wanted
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.target import Target
 from pallas_attn.core.tuning import Tuning
@@ -21,8 +21,10 @@ class MosaicBackend:
     architecture: Architecture
 
     def unsupported(self, problem: Problem, target: Target) -> str | None:
-        if problem.query.dtype not in (jnp.bfloat16, jnp.float16):
-            return f"the kernels take bfloat16 or float16, and the inputs are {problem.query.dtype}"
+        if problem.query.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+            return f"the kernels take bfloat16, float16 and float32, and the inputs are {problem.query.dtype}"
+        if problem.settings.precision is lax.Precision.HIGHEST:
+            return "the kernels give float32 the accuracy of TF32, and the precision asked for is 'highest'"
         if (size := max(problem.key.shape[-1], problem.value.shape[-1])) > 256:
             return f"the kernels take head sizes up to 256, and this one is {size}"
         if reason := self.architecture.unsupported(problem, target):
@@ -46,10 +48,11 @@ class MosaicBackend:
         )
 
     def _backward(self, problem: Problem, cotangents: Cotangents[Array], wanted: Wanted, target: Target) -> Backward:
+        inputs = float16.for_backward(problem, cotangents)
         return Backward(
             architecture=self.architecture,
-            problem=_widened(problem),
-            cotangents=cotangents._replace(d_out=_widen(cotangents.d_out)),
+            given=_widened(problem),
+            inputs=inputs._replace(problem=_widened(inputs.problem), d_out=_widen(inputs.d_out)),
             wanted=wanted.shapes(problem),
             target=target,
         )
@@ -58,18 +61,17 @@ class MosaicBackend:
         """Whether both passes find tiles, with every gradient wanted and the tuning left to them."""
 
         def choose(problem: Problem) -> None:
-            forward.choose(self.architecture, _widened(problem), target)
-            statistic, d_out = (
+            forward.choose(self.architecture, _widened(float16.for_forward(problem)), problem, target)
+            statistic, out = (
                 jnp.zeros(problem.stats_shape, jnp.float32),
                 jnp.zeros(problem.out_shape, problem.query.dtype),
             )
-            stats = BackwardStats(row_max=statistic, log_sum=statistic, delta=statistic)
+            cotangents = Cotangents(Attended(out, SoftmaxStats(statistic, statistic)), d_out=out, d_lse=None)
             wanted = Wanted.all_of(problem.operands.where(lambda x, _: jnp.issubdtype(x.dtype, jnp.floating)))
-            self._backward(problem, Cotangents(stats, d_out), wanted, target).choose()
+            self._backward(problem, cotangents, wanted, target).choose()
 
         try:
-            settings = dataclasses.replace(problem.settings, tuning=Tuning())
-            jax.eval_shape(choose, dataclasses.replace(problem, settings=settings))
+            jax.eval_shape(choose, problem.with_settings(tuning=Tuning(), training=True))
         except NoTilesFit:
             return False
         return True

@@ -25,13 +25,14 @@ from pallas_attn.algorithm.block_sparsity import TileGrid
 from pallas_attn.algorithm.relative_bias import RelativeTiles, Strip
 from pallas_attn.backends.mosaic.architecture import Architecture, Kernel, NoTilesFit, first_that_fits
 from pallas_attn.backends.mosaic.aux_inputs import AuxInputs, AuxTree
+from pallas_attn.backends.mosaic.float16 import BackwardInputs
 from pallas_attn.backends.mosaic.launch import launch
 from pallas_attn.backends.mosaic.outputs import BackwardOutputs, OutputSpec, Sums, flat_shape
 from pallas_attn.backends.mosaic.schedule import Schedule
 from pallas_attn.backends.mosaic.spec import BackwardSpec, LaunchSpec, Pass, Tensors, has_masked_tiles
-from pallas_attn.core.arrays import Scalar, Shape, fill_in, map_present, round_up, sum_to
+from pallas_attn.core.arrays import Scalar, Shape, fill_in, map_present, per_token, round_up, sum_to
 from pallas_attn.core.operands import Operands
-from pallas_attn.core.passes import Cotangents, Gradients
+from pallas_attn.core.passes import Gradients
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.target import Target
 
@@ -51,10 +52,14 @@ def _is_by_query(x: ShapeDtypeStruct) -> bool:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backward:
     architecture: Architecture
-    problem: Problem
-    cotangents: Cotangents[Array]
+    given: Problem  # Its tensors have the dtype of the gradients.
+    inputs: BackwardInputs
     wanted: Operands[ShapeDtypeStruct]
     target: Target
+
+    @property
+    def problem(self) -> Problem:
+        return self.inputs.problem
 
     def run(self) -> Gradients[Array]:
         parts = (self._run(spec, kernel) for spec, kernel in self.choose())
@@ -87,7 +92,7 @@ class Backward:
         return wanted.where(lambda x, _: computes is Pass.DQ if _is_by_query(x) else Pass.DK in computes)
 
     def _candidates(self, computes: Pass) -> Iterator[BackwardSpec]:
-        problem, (stats, d_out), layout = self.problem, self.cotangents, self.architecture.LAYOUT
+        (problem, d_out, stats, gains), layout = self.inputs, self.architecture.LAYOUT
         by_query, by_key = Tensors(problem.query, d_out), Tensors(problem.key, problem.value)
         resident, streamed = (by_key, by_query) if computes.keys_are_rows else (by_query, by_key)
         if computes is Pass.DV:  # It needs no dP.
@@ -100,7 +105,7 @@ class Backward:
             )
             strip = Strip.of(problem, rows=rows, columns=columns, granule=granule, transposed=transposed)
             relative = strip.build(problem.operands.table, problem.operands.offset) if strip else None
-            aux = AuxInputs(AuxTree(problem.operands.tiled.replace(sinks=None), relative, stats), grid, layout)
+            aux = AuxInputs(AuxTree(problem.operands.tiled.replace(sinks=None), relative, stats, gains), grid, layout)
             heads_per_tile = self._heads_per_tile(grid)
             outputs = self._outputs(computes, aux, strip, heads_per_tile)
             schedule = Schedule.of(
@@ -142,7 +147,7 @@ class Backward:
 
         def tensor(like: Array, multiple: int, *, accumulated: bool, scaled: bool = True) -> OutputSpec:
             scaled = scaled and not accumulated
-            shape, dtype = flat_shape(like.shape, multiple), like.dtype if scaled else jnp.float32
+            shape, dtype = flat_shape(like.shape, multiple), self.given.query.dtype if scaled else jnp.float32
             return OutputSpec(shape=shape, dtype=dtype, accumulated=accumulated, scaled=scaled)
 
         def in_place(outer: Shape, *shape: int) -> OutputSpec:
@@ -179,22 +184,31 @@ class Backward:
 
     def _run(self, spec: BackwardSpec, kernel: Kernel) -> Gradients[Array | None]:
         """The gradients that one launch computes, and `None` for the others."""
-        problem, specs = self.problem, spec.outputs
-        outputs = launch(spec, kernel, block_sparsity.classify(problem, spec.grid, spec.strip))
+        problem, specs, gains = self.given, spec.outputs, self.inputs.gains
+        outputs = launch(spec, kernel, block_sparsity.classify(self.problem, spec.grid, spec.strip))
 
-        def restore(x: Array | None, output: OutputSpec | None, like: Array, factor: Scalar | None) -> Array | None:
+        def restore(
+            x: Array | None, output: OutputSpec | None, like: Array, gain: Array | None, factor: Scalar | None
+        ) -> Array | None:
+            """Without a factor, a gradient that the kernel has not scaled stays in float32."""
             if x is None or output is None:
                 return None
             x = x[:, : like.shape[-3]].reshape(like.shape)
+            if not output.scaled and gain is not None:
+                x *= per_token(gain[..., :: problem.heads // like.shape[-2], :, :])
             return x if output.scaled or factor is None else (x * factor).astype(like.dtype)
 
-        dq, d_scale = restore(outputs.dq, specs.dq, problem.query, None), None
+        scale, dropout_gain = (
+            scores.scale_of(problem.operands, problem.settings),
+            dropout.gain(problem.settings.dropout_rate),
+        )
+        dq, d_scale = restore(outputs.dq, specs.dq, problem.query, gains.dq if gains else None, None), None
         if dq is not None and specs.dq and not specs.dq.scaled:
             dq, d_scale = scores.query_gradients(problem, dq, self.wanted.scale)
         return Gradients(
             query=dq,
-            key=restore(outputs.dk, specs.dk, problem.key, scores.scale_of(problem.operands, problem.settings)),
-            value=restore(outputs.dv, specs.dv, problem.value, dropout.gain(problem.settings.dropout_rate)),
+            key=restore(outputs.dk, specs.dk, problem.key, gains.dk if gains else None, scale),
+            value=restore(outputs.dv, specs.dv, problem.value, gains.dv if gains else None, dropout_gain),
             operands=self._operand_gradients(spec, outputs).replace(scale=d_scale),
         )
 

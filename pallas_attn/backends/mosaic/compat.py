@@ -1,11 +1,13 @@
 """What the kernels need from below Pallas's public interface, or differently from each release of JAX."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, memref
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from pallas_attn.backends.mosaic.refs import Ref
 
@@ -34,6 +36,27 @@ def as_left_factor(tile: Array) -> Array:
         )
 
     return relabel(tile)
+
+
+def to_float32(tile: Array, layout: plgpu.Layout) -> Array:
+    """One instruction for each bfloat16, where a cast takes three for each pair."""
+    if tile.dtype != jnp.bfloat16:
+        return tile.astype(jnp.float32)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(tile.shape, jnp.float32, layout=layout))
+    def widen(_: mgpu.LaunchContext, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()
+        registers = np.empty_like(x.registers)
+        for index, pair in np.ndenumerate(x.registers):
+            word = llvm.bitcast(i32, pair)
+            halves = [
+                llvm.inline_asm(f32, [word], code, "=r,r")
+                for code in ("shl.b32 $0, $1, 16;", "and.b32 $0, $1, 0xffff0000;")
+            ]
+            registers[index] = vector.from_elements(ir.VectorType.get((2,), f32), halves)
+        return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=None)
+
+    return widen(tile)
 
 
 def store_from_registers(window: Ref, tile: Array, add: bool = False) -> None:

@@ -13,12 +13,13 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from pallas_attn.algorithm import block_sparsity, softmax
+from pallas_attn.algorithm import block_sparsity, remainder, softmax
 from pallas_attn.algorithm.block_sparsity import BlockMask, TileGrid
 from pallas_attn.algorithm.relative_bias import Strip
 from pallas_attn.algorithm.scores import Units
+from pallas_attn.backends.mosaic import float16
 from pallas_attn.backends.mosaic.architecture import Architecture, Kernel, first_that_fits
 from pallas_attn.backends.mosaic.aux_inputs import AuxInputs, AuxTree
 from pallas_attn.backends.mosaic.folding import Folding
@@ -26,7 +27,7 @@ from pallas_attn.backends.mosaic.launch import launch
 from pallas_attn.backends.mosaic.outputs import OutputSpec, flat_shape
 from pallas_attn.backends.mosaic.schedule import Schedule
 from pallas_attn.backends.mosaic.spec import ForwardSpec, LaunchSpec, Pass, Tensors
-from pallas_attn.core.passes import Attended, SoftmaxStats
+from pallas_attn.core.passes import Attended, SoftmaxStats, remainder_width
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.target import Target
 
@@ -34,28 +35,36 @@ LEAST_KEYS_IN_A_SPLIT = 256
 MOST_FOLDED_ROWS = 128
 
 
-def choose(architecture: Architecture, problem: Problem, target: Target) -> tuple[ForwardSpec, Kernel]:
-    specs = _candidates(architecture, problem, target)
+def choose(architecture: Architecture, problem: Problem, like: Problem, target: Target) -> tuple[ForwardSpec, Kernel]:
+    """`problem` is in 16 bits, and its results are to be those of `like`."""
+    specs = _candidates(architecture, problem, like, target)
     return first_that_fits(specs, lambda spec: architecture.forward_kernel(spec, target))
 
 
-def run(architecture: Architecture, problem: Problem, target: Target) -> Attended[Array]:
-    spec, kernel = choose(architecture, problem, target)
+def run(architecture: Architecture, given: Problem, target: Target) -> Attended[Array]:
+    problem = float16.for_forward(given)
+    spec, kernel = choose(architecture, problem, given, target)
     folding, splits = Folding.of(problem, spec.grid.rows), spec.key_splits
     # The block mask is made from the heads as given. Each of them has one row tile if they are folded.
     block_mask = block_sparsity.classify(problem, dataclasses.replace(spec.grid, queries=problem.queries), spec.strip)
-    out, stats = launch(spec, kernel, _deal(folding.block_mask(block_mask), splits))
+    out, stats, words = launch(spec, kernel, _deal(folding.block_mask(block_mask), splits))
 
     def unfold(x: Array) -> Array:
         """From `[splits * batch, heads, padded rows, n]`."""
         x = folding.unfold(x[:, :, : spec.problem.queries])
         return x.reshape(splits, *problem.batch, *x.shape[1:])
 
-    parts = Attended(unfold(out.swapaxes(1, 2)).swapaxes(-2, -3), jax.tree.map(lambda x: unfold(x[..., None]), stats))
+    def unfold_tokens(x: Array) -> Array:
+        return unfold(x.swapaxes(1, 2)).swapaxes(-2, -3)
+
+    parts = Attended(
+        out=unfold_tokens(out),
+        stats=jax.tree.map(lambda x: unfold(x[..., None]), stats),
+        remainder=None if words is None else lax.bitcast_convert_type(unfold_tokens(words), jnp.int16),
+    )
     if splits == 1:
         return jax.tree.map(lambda x: x[0], parts)
-    merged = softmax.merge(parts, Units.of(problem), problem.operands.sinks)
-    return merged._replace(out=merged.out.astype(problem.query.dtype))
+    return remainder.split(softmax.merge(parts, Units.of(problem), problem.operands.sinks), given)
 
 
 def _deal(block_mask: BlockMask, splits: int) -> BlockMask:
@@ -75,7 +84,7 @@ def _key_splits(sequences: int, grid: TileGrid, target: Target) -> int:
     return max(1, min(target.cores // work_tiles, most), min(4 * target.cores // work_tiles, most // 8))
 
 
-def _candidates(architecture: Architecture, given: Problem, target: Target) -> Iterator[ForwardSpec]:
+def _candidates(architecture: Architecture, given: Problem, like: Problem, target: Target) -> Iterator[ForwardSpec]:
     tuning, layout, batch_size = given.settings.tuning.forward, architecture.LAYOUT, math.prod(given.batch)
     for rows, columns in tuning.override(
         architecture.forward_tiles(Folding.of(given, MOST_FOLDED_ROWS).problem(given))
@@ -92,8 +101,10 @@ def _candidates(architecture: Architecture, given: Problem, target: Target) -> I
         aux = AuxInputs(AuxTree(operands, relative), grid, layout)
         out = OutputSpec(
             shape=flat_shape((splits, *problem.out_shape), aux.row_multiple),
-            dtype=jnp.float32 if splits > 1 else given.query.dtype,
+            dtype=jnp.float32 if splits > 1 else like.query.dtype,
         )
+        # It has the output's dtype until it has left the kernel.
+        words = dataclasses.replace(out, shape=(*out.shape[:-1], remainder_width(out.shape[-1])))
         statistic = OutputSpec(shape=(splits * batch_size, problem.heads, grid.shape[0] * rows), dtype=jnp.float32)
         yield LaunchSpec(
             name="attention_decode" if splits > 1 or is_folded else "attention_forward",
@@ -106,7 +117,11 @@ def _candidates(architecture: Architecture, given: Problem, target: Target) -> I
             schedule=Schedule.of(
                 problem, aux, heads=problem.heads, row_tiles=grid.shape[0] * splits, cores=target.cores
             ),
-            outputs=Attended(out, SoftmaxStats(row_max=statistic, log_sum=statistic)),
+            outputs=Attended(
+                out,
+                SoftmaxStats(row_max=statistic, log_sum=statistic),
+                words if like.keeps_remainder and splits == 1 else None,
+            ),
             key_splits=splits,
             folded_tokens=given.queries if is_folded else 0,
         )

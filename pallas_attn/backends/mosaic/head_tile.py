@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_attn.algorithm import dropout, scores
+from pallas_attn.algorithm import dropout, remainder, scores
 from pallas_attn.algorithm.softmax import OnlineSoftmax
-from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec
+from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec, Gains
 from pallas_attn.backends.mosaic.outputs import BackwardOutputs, Output, Store, Sums
 from pallas_attn.backends.mosaic.refs import Cut, Ref, divide, span
 from pallas_attn.backends.mosaic.spec import Spec, TileInfo
 from pallas_attn.core.arrays import Index, Scalar
 from pallas_attn.core.operands import Operands
-from pallas_attn.core.passes import Attended
+from pallas_attn.core.passes import Attended, remainder_width
 
 
 class RowGradients[T](NamedTuple):
@@ -56,15 +56,23 @@ class HeadTile:
         return scores.Units.of(self.spec.problem, self.scalars)
 
     @property
-    def scale(self) -> Array:
-        return scores.scale_of(self.scalars, self.spec.problem.settings) + jnp.float32(0)
+    def gains(self) -> Gains[Scalar]:
+        """The last factor of each gradient."""
+        scale = scores.scale_of(self.scalars, self.spec.problem.settings) + jnp.float32(0)
+        gains = Gains[Scalar](dq=scale, dk=scale, dv=self.dropout_gain, d_scores=1.0)
+        if (scaled := self.spec.aux.tree.gains) is None:
+            return gains
+        return Gains._make(gain * self.held[aux] for gain, aux in zip(gains, scaled, strict=True))
 
     @property
     def dropout_gain(self) -> float:
         return dropout.gain(self.spec.problem.settings.dropout_rate)
 
     def start_softmax(self) -> OnlineSoftmax:
-        return OnlineSoftmax.start(self.spec.layout.zeros(self.height), fused=self.units.bounded)
+        problem, zeros = self.spec.problem, self.spec.layout.zeros(self.height)
+        return OnlineSoftmax.start(
+            zeros, problem.query.dtype, fused=self.units.bounded, has_unit=self.spec.scales_values
+        )
 
     def finish_softmax(self, softmax: OnlineSoftmax, outputs: Attended[Output]) -> Array:
         """Stores the statistics, and returns the factor that makes each row of the accumulator the output."""
@@ -75,8 +83,18 @@ class HeadTile:
         return factor * self.dropout_gain
 
     def store_output(self, acc: Array, factor: Array, outputs: Attended[Output], store: Store) -> None:
-        out = self.spec.layout.scale_rows(acc, factor)
-        store(out, outputs.out, (self._split_and_batch, self.rows, self.info.head), 0)
+        layout, dtype, index = (
+            self.spec.layout,
+            outputs.out.spec.dtype,
+            (self._split_and_batch, self.rows, self.info.head),
+        )
+        out = layout.scale_rows(acc, factor)
+        store(out, outputs.out, index, 0)
+        if outputs.remainder is not None:
+            if missing := 2 * remainder_width(out.shape[1]) - out.shape[1]:
+                out = jnp.concatenate([out, layout.zeros(len(out), missing)], 1)
+            words = remainder.encode(out, out.astype(dtype).astype(out.dtype), dtype)
+            store(lax.bitcast_convert_type(words, dtype), outputs.remainder, index, 0)
 
     @property
     def _split_and_batch(self) -> Array:
@@ -92,7 +110,8 @@ class HeadTile:
     def store_row_gradients(
         self, gradients: RowGradients[Array] | RowGradients[Ref], outputs: BackwardOutputs[Output], store: Store
     ) -> None:
-        factors: tuple[Scalar, Scalar] = self.scale, self.dropout_gain
+        gains = self.gains
+        factors = gains.dk if self.spec.computes.keys_are_rows else gains.dq, gains.dv
         for output, gradient, factor in zip(RowGradients.among(outputs, self.spec), gradients, factors, strict=True):
             if output is not None and gradient is not None:
                 index = self.info.batch, self.rows, self.spec.head_among(output.spec.shape[-2], self.info)
@@ -101,7 +120,7 @@ class HeadTile:
     def store_dq(self, dq: Array, output: Output, first_query: Array, column: Index, store: Store) -> None:
         """One step's share of dQ, in the fused pass."""
         index = self.info.batch, span(first_query, len(dq)), self.info.head
-        store(dq * self.scale if output.spec.scaled else dq, output, index, column)
+        store(dq * self.gains.dq if output.spec.scaled else dq, output, index, column)
 
 
 def each_head_tile[C](

@@ -28,7 +28,8 @@ class InputTree[T](NamedTuple):
 def arrays_for(spec: Spec, block_mask: BlockMask) -> InputTree[Array]:
     records, schedule, order = block_sparsity.records(block_mask), spec.schedule, None
     records = records.reshape(-1, *records.shape[-2:])
-    is_uneven = any(x.masked_only and x.kind is not AuxKind.STRIP for x in spec.aux.specs)
+    rules = spec.aux.tree.operands.where(lambda _, declaration: declaration.hides).leaves()
+    is_uneven = any(rule.kind in (AuxKind.ROWS, AuxKind.BITS) for rule in rules)
     if is_uneven and schedule.row_tiles >= 8 and schedule.work_ids > schedule.cores:
         order = jnp.argsort(-records[..., block_sparsity.STEPS], dtype=jnp.int32)
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_attn.backends.mosaic import compat
 from pallas_attn.backends.mosaic.refs import Ref
 
 
@@ -22,6 +23,9 @@ class TileLayout:
         """A tile, or one number for each of its rows."""
         layout = self.matrix if len(shape) == 2 else self.matrix.reduce(1)
         return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
+
+    def to_float32(self, tile: Array) -> Array:
+        return compat.to_float32(tile, self.matrix)
 
     def spread_rows(self, vector: Array, columns: int) -> Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, (len(vector), columns), (0,)), self.matrix)

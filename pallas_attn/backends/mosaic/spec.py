@@ -99,6 +99,11 @@ class LaunchSpec[Outputs]:
     def has_masked_tiles(self) -> bool:
         return has_masked_tiles(self.problem, self.aux)
 
+    @property
+    def scales_values(self) -> bool:
+        """Whether the forward pass multiplies the weights by a scale for each value."""
+        return self.problem.operands.value_outliers is not None
+
     def each_step[C](self, info: TileInfo, first: int, body: Callable[[Array, C, bool], C], carry: C) -> C:
         """Runs `body(i, carry, masked)` from step `first`: one loop for the masked tiles, then one for the full."""
         first_full = jnp.int32(first)

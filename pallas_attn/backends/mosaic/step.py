@@ -27,6 +27,11 @@ class Scored(NamedTuple):
     frame: Frame
 
 
+def _with_float16_mantissa(x: Array) -> Array:
+    """Rounds a float32 as float16 will once it is scaled, whatever its exponent is now."""
+    return lax.bitcast_convert_type((lax.bitcast_convert_type(x, jnp.int32) + 0x1000) & ~0x1FFF, jnp.float32)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Step:
     tile: HeadTile
@@ -50,9 +55,20 @@ class Step:
         x = scores.score(products, operands, frame, self.tile.units, self.spec.problem.settings, masked=self.masked)
         return Scored(x, operands, frame)
 
-    def absorb(self, softmax: OnlineSoftmax, scored: Scored) -> Absorbed:
-        """The forward pass's weights, ready to multiply V."""
+    def absorb(self, softmax: OnlineSoftmax, scored: Scored, *, count: bool = True) -> Absorbed:
+        """The forward pass's weights, ready to be rounded and to multiply V.
+
+        Without `count`, the caller adds them to the row's sum. It may only if nothing drops or scales them.
+        """
         absorbed = softmax.absorb(scored.scores.values, self.tile.units, self._spread)
+        if (scales := scored.operands.value_outliers) is not None:
+            rounded = _with_float16_mantissa(absorbed.weights)
+            absorbed = absorbed._replace(softmax=absorbed.softmax.count(rounded), weights=rounded)
+        elif count:
+            rounded = self.spec.layout.to_float32(absorbed.weights.astype(self.spec.problem.query.dtype))
+            absorbed = absorbed._replace(softmax=absorbed.softmax.count(rounded))
+        if self.spec.scales_values:
+            absorbed = absorbed.with_value_scales(scales, self._spread)
         return absorbed._replace(weights=self.drop(absorbed.weights, scored))
 
     def weights(self, scored: Scored) -> Array:
@@ -82,15 +98,16 @@ class Step:
             weights = scores.through_cap(weights, scored.scores)
             return scores.score_gradient(weights, d_weights, delta, scored.operands, settings), sums
         d_scores = scores.score_gradient(weights, d_weights, delta, scored.operands, settings)
+        true = d_scores if self.spec.aux.tree.gains is None else d_scores * self.tile.gains.d_scores
         wanted = fill_in(outputs.dense, outputs.sums.operands)
-        terms = scores.operand_terms(d_scores, scored.operands, scored.frame, wanted)
+        terms = scores.operand_terms(true, scored.operands, scored.frame, wanted)
         map_present(lambda output, term: self._add_tile(term, output, store), outputs.dense, terms)
         if outputs.d_strip is not None and self.masked:
-            self._add_to_strip(d_scores, scored.frame, outputs.d_strip, store)
+            self._add_to_strip(true, scored.frame, outputs.d_strip, store)
         d_products = scores.through_cap(d_scores, scored.scores)
         return d_products, Sums(
             operands=map_present(lambda so_far, term: so_far + term.sum(1), sums.operands, terms),
-            relative=self._add_to_ends(d_scores, scored.frame, sums.relative),
+            relative=self._add_to_ends(true, scored.frame, sums.relative),
         )
 
     def _spread(self, vector: Array) -> Array:

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_attn.algorithm import dropout, scores
+from pallas_attn.algorithm import dropout, remainder, scores
 from pallas_attn.algorithm.relative_bias import RelativeTiles
 from pallas_attn.algorithm.softmax import OnlineSoftmax
 from pallas_attn.backends.xla.tiling import Place, Tiled
-from pallas_attn.core.arrays import Shaped, crop, map_present, zeros_after
+from pallas_attn.core.arrays import Shaped, crop, map_present, round_to, zeros_after
 from pallas_attn.core.passes import Attended, Cotangents, Gradients, SoftmaxStats, Wanted
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.target import Target
@@ -24,28 +24,35 @@ def forward(problem: Problem, target: Target) -> Attended[Array]:
         # An axis of size 1 after the rows lets per-row state broadcast like an operand.
         x = tiled.score(place, tile, key).values[..., None, :]
         softmax, weights, rescale = softmax.absorb(x, scores.Units.of(problem, tile), lambda a: a[..., None])
-        weights = dropout.drop(weights[..., 0, :], tile, rate)
-        return acc * rescale + tiled.per_head("ts,sd->td", weights, value), softmax
+        weights = round_to(weights, value.dtype)
+        dropped = dropout.drop(weights[..., 0, :], tile, rate).astype(value.dtype)
+        return acc * rescale + tiled.per_head("ts,sd->td", dropped, value), softmax.count(weights)
 
     def row_of_tiles(place: Place, results: Attended[Array]) -> Attended[Array]:
         zeros = jnp.zeros(place.take(results.out, place.queries).shape, dtype)
-        acc, softmax = tiled.each_tile(place, absorb, (zeros, OnlineSoftmax.start(zeros[..., :1], fused=False)))
+        softmax = OnlineSoftmax.start(zeros[..., :1], problem.value.dtype, fused=False)
+        acc, softmax = tiled.each_tile(place, absorb, (zeros, softmax))
         tile = place.tile(tiled.operands)
         factor, stats = softmax.finish(scores.Units.of(problem, tile), tile.sinks)
         parts = Attended(acc * (factor * dropout.gain(rate)), stats)
         return jax.tree.map(lambda x, part: place.add(x, part, place.queries), results, parts)
 
     statistic = jnp.zeros((*tiled.query.shape[:-1], 1), dtype)
-    out = zeros_after(tiled.query, (*tiled.query.shape[:-1], problem.value.shape[-1]), problem.query.dtype)
-    out, stats = tiled.each_row_of_tiles(row_of_tiles, Attended(out, SoftmaxStats(statistic, statistic)))
-    return Attended(tiled.restore(out, problem.out_shape), jax.tree.map(lambda x: crop(x, problem.stats_shape), stats))
+    out = zeros_after(
+        tiled.query,
+        (*tiled.query.shape[:-1], problem.value.shape[-1]),
+        dtype if problem.keeps_remainder else problem.query.dtype,
+    )
+    out, stats, _ = tiled.each_row_of_tiles(row_of_tiles, Attended(out, SoftmaxStats(statistic, statistic)))
+    stats = jax.tree.map(lambda x: crop(x, problem.stats_shape), stats)
+    return remainder.split(Attended(tiled.restore(out, problem.out_shape), stats), problem)
 
 
 def backward(problem: Problem, cotangents: Cotangents[Array], wanted: Wanted, target: Target) -> Gradients[Array]:
     tiled = Tiled(problem, problem.settings.tuning.backward, target)
     settings, dtype, shapes = problem.settings, problem.accumulator, wanted.shapes(problem)
     d_out = tiled.arrange(cotangents.d_out, tiled.grid.rows)
-    real, stats = tiled.pad((jnp.ones(problem.stats_shape, bool), cotangents.stats))
+    real, stats = tiled.pad((jnp.ones(problem.stats_shape, bool), scores.backward_stats(problem, cotangents)))
     stats = stats._replace(log_sum=jnp.where(real, stats.log_sum, jnp.inf))
     from_scores = shapes.tiled.replace(scale=None)
 

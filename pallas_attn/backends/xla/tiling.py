@@ -161,7 +161,7 @@ class Tiled:
 
     def _einsum(self, formula: str, a: Array, b: Array) -> Array:
         formula = "..." + formula.replace(",", ",...").replace(">", ">...")
-        precision = "highest" if b.dtype.itemsize > 2 else None
-        return jnp.einsum(
-            formula, a.astype(b.dtype), b, precision=precision, preferred_element_type=self.problem.accumulator
-        )
+        if a.dtype != b.dtype:  # P and dS lie below float16's range in a long row.
+            a, b = (a, b.astype(a.dtype)) if b.dtype == jnp.float16 else (a.astype(b.dtype), b)
+        precision, accumulator = self.problem.settings.precision, self.problem.accumulator
+        return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=accumulator)
