@@ -9,12 +9,13 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from pallas_attn import arguments
+from pallas_attn import arguments, tensors
 from pallas_attn.algorithm import softmax
 from pallas_attn.algorithm.masking import FAR
 from pallas_attn.algorithm.scores import LOWEST, Units
 from pallas_attn.backends import dispatch
 from pallas_attn.biases import Bias
+from pallas_attn.caches import KeysOrValues
 from pallas_attn.core.arrays import accumulator_for, per_query
 from pallas_attn.core.passes import Attended
 from pallas_attn.core.problem import Problem, Settings
@@ -51,8 +52,8 @@ class Options(TypedDict, total=False):
 @overload
 def dot_product_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: KeysOrValues,
+    value: KeysOrValues,
     bias: Biases | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -62,8 +63,8 @@ def dot_product_attention(
 @overload
 def dot_product_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: KeysOrValues,
+    value: KeysOrValues,
     bias: Biases | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -73,8 +74,8 @@ def dot_product_attention(
 @overload
 def dot_product_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: KeysOrValues,
+    value: KeysOrValues,
     bias: Biases | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -84,8 +85,8 @@ def dot_product_attention(
 @usual_rules()
 def dot_product_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: KeysOrValues,
+    value: KeysOrValues,
     bias: Biases | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -113,8 +114,9 @@ def dot_product_attention(
 
     Args:
         query: `[*B, T, H, D]`.
-        key: `[*B, S, K, D]`, where `K` divides `H`. Query head `h` reads key head `h // (H // K)`.
-        value: `[*B, S, K, Dv]`.
+        key: `[*B, S, K, D]`, where `K` divides `H`. Query head `h` reads key head `h // (H // K)`. It may be
+            `Paged` or `Quantized`, and a batch axis of size 1 is shared.
+        value: `[*B, S, K, Dv]`, likewise.
         bias: A float array that broadcasts to `[*B, H, T, S]`, an `ALiBi`, a `RelativeBias`, or a tuple of them.
         mask: A boolean array that broadcasts to `[*B, H, T, S]`. True means visible.
         scale: A number or a differentiable scalar. The default is `D ** -0.5`.
@@ -141,7 +143,7 @@ def dot_product_attention(
     Returns:
         `[*B, T, H, Dv]` in the dtype of the inputs, and the log-sum-exp if `return_residual` is set.
     """
-    problem = problem_of(
+    problem, spoiled = _checked(
         query,
         key,
         value,
@@ -165,26 +167,32 @@ def dot_product_attention(
         tuning=tuning,
     )
     out, lse = vjp.attend(problem, return_residual)
+    if spoiled is not None:
+        out, lse = (
+            jnp.where(spoiled[..., None], jnp.nan, out),
+            jax.tree.map(lambda x: jnp.where(spoiled, jnp.nan, x), lse),
+        )
     out = out.astype(jnp.result_type(*jax.tree.leaves(query)))  # 8-bit floats were widened.
     return (out, lse) if return_residual else out
 
 
 @usual_rules()
-def problem_of(
+def _checked(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: KeysOrValues,
+    value: KeysOrValues,
     bias: Biases | None = None,
     mask: ArrayLike | None = None,
     *,
     return_residual: bool = False,
     **options: Unpack[Options],
-) -> Problem:
-    """What `dot_product_attention` makes of these arguments."""
+) -> tuple[Problem, Array | None]:
+    """The problem, and the rows whose results must be NaN because a page of theirs does not exist."""
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"dot_product_attention has no arguments {sorted(unknown)}.")
-    query, key, value = arguments.tensors(query, key, value)
-    batch, (queries, heads, head_size), keys = query.shape[:-3], query.shape[-3:], key.shape[-3]
+    checked = tensors.check(query, key, value)
+    query = checked.query
+    batch, (queries, heads, head_size), keys = query.shape[:-3], query.shape[-3:], checked.key.shape[-3]
     scores, accumulator = (*batch, heads, queries, keys), accumulator_for(query.dtype)
 
     scale = arguments.scale(options.get("scale"), head_size, len(scores), accumulator)
@@ -225,7 +233,22 @@ def problem_of(
         is_broadcast = options.get("broadcast_dropout", False)
         query_noise, key_noise = arguments.noise(options.get("dropout_rng"), is_broadcast, scores)
         operands = operands.replace(query_noise=query_noise, key_noise=key_noise)
-    return Problem(query=query, key=key, value=value, operands=operands, settings=settings)
+    problem = Problem(
+        query=query,
+        key=checked.key.array,
+        value=checked.value.array,
+        key_storage=checked.key.storage,
+        value_storage=checked.value.storage,
+        operands=operands,
+        settings=settings,
+    )
+    return problem, checked.spoiled(operands.key_lengths)
+
+
+def problem_of(*args: object, **options: object) -> Problem:
+    """What `dot_product_attention` makes of these arguments."""
+    problem, _ = _checked(*args, **options)  # type: ignore[arg-type]
+    return problem
 
 
 def choose_implementation(*args: object, **options: object) -> dispatch.Choice:

@@ -1,4 +1,4 @@
-"""Checks the arguments of a call and brings each into the shape that `Problem` describes."""
+"""Checks the options of a call and brings each into the shape that `Problem` describes."""
 
 import math
 import numbers
@@ -22,31 +22,31 @@ from pallas_attn.core.tuning import Tuning
 type Given = Array | np.ndarray  # An argument that is known to be an array.
 
 
-def _array(name: str, x: object) -> Given:
+def array(name: str, x: object) -> Given:
     """NumPy's arrays stay as they are for now: JAX would wrap their 64-bit integers silently."""
     if isinstance(x, Array | np.ndarray):
         return x
-    array = jnp.asarray(x) if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x)) else np.asarray(x)
-    if array.dtype.kind in "OUS":
+    converted = jnp.asarray(x) if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x)) else np.asarray(x)
+    if converted.dtype.kind in "OUS":
         raise TypeError(f"{name} must be an array of numbers, got {type(x).__name__}.")
-    return array
+    return converted
 
 
-def _floats(name: str, x: object, hint: str = "") -> Array:
-    x = _array(name, x)
+def floats(name: str, x: object, hint: str = "") -> Array:
+    x = array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a float dtype, got {x.dtype}.{hint}")
     return jnp.asarray(x)
 
 
-def _integers(name: str, x: object) -> Given:
-    x = _array(name, x)
+def integers(name: str, x: object) -> Given:
+    x = array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {x.dtype}.")
     return x
 
 
-def _with_rank[X: (Array, np.ndarray, Given)](name: str, x: X, target: Shape, axes: str) -> X:
+def with_rank[X: (Array, np.ndarray, Given)](name: str, x: X, target: Shape, axes: str) -> X:
     """Adds or drops leading axes of size 1, having checked that `x` broadcasts to `target`."""
     shape = (1,) * (len(target) - x.ndim) + x.shape
     while len(shape) > len(target) and shape[0] == 1:  # `jax.nn` takes an unbatched call as a batch of one.
@@ -56,31 +56,8 @@ def _with_rank[X: (Array, np.ndarray, Given)](name: str, x: X, target: Shape, ax
     return x.reshape(shape)
 
 
-def tensors(query: object, key: object, value: object) -> tuple[Array, Array, Array]:
-    q, k, v = _floats("query", query), _floats("key", key), _floats("value", value)
-    shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
-    if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(f"query, key and value must share a dtype, got {q.dtype}, {k.dtype} and {v.dtype}.")
-    if any(map(jax.export.is_symbolic_dim, (*q.shape, *k.shape, *v.shape))):
-        raise ValueError(f"Tiles are chosen for each shape, so no size may be symbolic, got {shapes}.")
-    batches = {x.shape[:-3] for x in (q, k, v)}
-    if min(q.ndim, k.ndim, v.ndim) < 3 or (len(batches) > 1 and batches != {(), (1,)}):
-        raise ValueError(f"Expected [*batch, tokens, heads, size] with the same batch axes, got {shapes}.")
-    if len(batches) > 1:
-        k, v = (x.reshape(q.shape[:-3] + x.shape[-3:]) for x in (k, v))
-    if k.shape[:-1] != v.shape[:-1]:
-        raise ValueError(f"value must have as many tokens and heads as key, got {shapes}.")
-    if q.shape[-1] != k.shape[-1] or not q.shape[-1]:
-        raise ValueError(f"query and key must have the same, positive head size, got {shapes}.")
-    if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
-        raise ValueError(f"The {k.shape[-2]} key heads must divide the {q.shape[-2]} query heads, got {shapes}.")
-    if q.dtype.itemsize == 1:  # The weights of a long row would round to zero in 8 bits.
-        q, k, v = (x.astype(jnp.bfloat16) for x in (q, k, v))
-    return q, k, v
-
-
 def per_head(name: str, x: object, scores: Shape, dtype: DTypeLike) -> Array:
-    x = _floats(name, x)
+    x = floats(name, x)
     if x.shape != (scores[-3],):
         raise ValueError(f"{name} must have one value for each query head, shape ({scores[-3]},), got {x.shape}.")
     return x.astype(dtype).reshape((1,) * (len(scores) - 3) + (-1, 1, 1))
@@ -108,8 +85,8 @@ def biases(bias: object, scores: Shape, dtype: DTypeLike) -> Operands[Array]:
             more = _table(part.table, scores, dtype)
             table = more if table is None else _widen(table, more).astype(dtype) + _widen(more, table)
         else:
-            x = _floats("bias", part, " Pass booleans as mask, where True means visible.")
-            x = _readable(_with_rank("bias", x, scores, "[*batch, heads, queries, keys]"), dtype)
+            x = floats("bias", part, " Pass booleans as mask, where True means visible.")
+            x = _readable(with_rank("bias", x, scores, "[*batch, heads, queries, keys]"), dtype)
             arrays[x.shape] = arrays[x.shape].astype(dtype) + x if x.shape in arrays else x
     return Operands(biases=tuple(arrays.values()), slopes=slopes, table=table)
 
@@ -119,7 +96,7 @@ def _readable(x: Array, accumulator: DTypeLike) -> Array:
 
 
 def _table(table: object, scores: Shape, dtype: DTypeLike) -> Array:
-    x = _floats("RelativeBias's table", table)
+    x = floats("RelativeBias's table", table)
     if x.ndim != 2 or x.shape[0] != scores[-3] or x.shape[1] % 2 == 0:
         raise ValueError(f"RelativeBias's table must have shape ({scores[-3]}, 2 * reach + 1), got {x.shape}.")
     return _readable(x, dtype).reshape((1,) * (len(scores) - 3) + (x.shape[0], 1, x.shape[1]))
@@ -131,7 +108,7 @@ def _widen(table: Array, other: Array) -> Array:
 
 
 def booleans(x: object) -> Given:
-    x = _array("mask", x)
+    x = array("mask", x)
     if x.dtype != bool:
         raise TypeError(
             f"mask must be boolean, with True for visible, got {x.dtype}. "
@@ -141,7 +118,7 @@ def booleans(x: object) -> Given:
 
 
 def mask(x: object, scores: Shape) -> Array:
-    return jnp.asarray(_with_rank("mask", booleans(x), scores, "[*batch, heads, queries, keys]"))
+    return jnp.asarray(with_rank("mask", booleans(x), scores, "[*batch, heads, queries, keys]"))
 
 
 def segments(ids: object, scores: Shape) -> tuple[Array, Array]:
@@ -154,10 +131,10 @@ def segments(ids: object, scores: Shape) -> tuple[Array, Array]:
         )
     pair = []
     for side, length in zip(given, (queries, keys), strict=True):
-        x = _integers("segment_ids", side)
+        x = integers("segment_ids", side)
         if x.shape[-1:] != (length,):
             raise ValueError(f"segment_ids must have shape {(*batch, length)}, got {x.shape}.")
-        pair.append(_with_rank("segment_ids", x, (*batch, length), "[*batch, tokens]"))
+        pair.append(with_rank("segment_ids", x, (*batch, length), "[*batch, tokens]"))
     q, k = _narrow(*pair)
     return jnp.where(q < 0, -1, q)[..., None, :, None], jnp.where(k < 0, -2, k)[..., None, None, :]
 
@@ -184,7 +161,7 @@ def per_row(name: str, x: object, batch: Shape, least: int, most: int) -> Array 
     """Integers `[*B]`, clipped to the range in which they make a difference."""
     if x is None:
         return None
-    x = _with_rank(name, _integers(name, x), batch, "[*batch]")
+    x = with_rank(name, integers(name, x), batch, "[*batch]")
     limits = jnp.iinfo(x.dtype)
     return jnp.asarray(x.clip(max(least, limits.min), min(most, limits.max)).astype(np.int32))[..., None, None, None]
 
@@ -219,7 +196,7 @@ def scale(x: object, head_size: int, rank: int, dtype: DTypeLike) -> Scale:
     """All but the usual numbers become an operand, so that a new one does not compile again."""
     if x is None:
         return Scale(number=head_size**-0.5)
-    x = _array("scale", x)
+    x = array("scale", x)
     if x.size != 1 or not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise ValueError(f"scale must be one real number, got {x.dtype} of shape {x.shape}.")
     if isinstance(x, Array):

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from pallas_attn.core.arrays import Shape, accumulator_for
 from pallas_attn.core.operands import Operands
+from pallas_attn.core.storage import Storage
 from pallas_attn.core.tuning import Tuning
 
 
@@ -33,8 +34,10 @@ class Settings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem:
     query: Array  # [*B, T, H, D]
-    key: Array  # [*B, S, K, D]
-    value: Array  # [*B, S, K, Dv]
+    key: Array  # [*B, S, K, D], or as `key_storage` says.
+    value: Array  # [*B, S, K, Dv], likewise.
+    key_storage: Storage = dataclasses.field(default_factory=Storage)
+    value_storage: Storage = dataclasses.field(default_factory=Storage)
     operands: Operands[Array]
     settings: Settings = dataclasses.field(metadata={"static": True})
 
@@ -57,7 +60,7 @@ class Problem:
 
     @property
     def keys(self) -> int:
-        return self.key.shape[-3]
+        return self.key_storage.tokens(self.key)
 
     @property
     def out_shape(self) -> Shape:
@@ -80,6 +83,28 @@ class Problem:
     def keeps_remainder(self) -> bool:
         """Whether the forward pass keeps more bits of the output than its dtype has."""
         return self.settings.training and self.query.dtype.itemsize == 2
+
+    @property
+    def has_caches(self) -> bool:
+        """Whether keys or values are paged, quantized or shared along the batch. Only a forward pass takes those."""
+        is_shared = not self.key.shape[:-3] == self.value.shape[:-3] == self.batch
+        return is_shared or bool(jax.tree.leaves((self.key_storage, self.value_storage)))
+
+    def without_caches(self) -> "Problem":
+        """The same problem on the arrays that its caches stand for. This copies them."""
+
+        def plain(array: Array, storage: Storage) -> Array:
+            x, scales, lengths = storage.gather(array), storage.scales, self.operands.key_lengths
+            if scales is not None:
+                # What is not in use may be NaN, and must not reach the gradient of the other factor.
+                in_use = True if lengths is None else jnp.arange(self.keys)[:, None, None] < lengths
+                x = (jnp.where(in_use, x.astype(scales.dtype), 0) * jnp.where(in_use, scales, 0)).astype(
+                    self.query.dtype
+                )
+            return jnp.broadcast_to(x, (*self.batch, *x.shape[-3:]))
+
+        key, value = plain(self.key, self.key_storage), plain(self.value, self.value_storage)
+        return Problem(query=self.query, key=key, value=value, operands=self.operands, settings=self.settings)
 
     def with_settings(self, **changes: object) -> "Problem":
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))  # type: ignore[arg-type]

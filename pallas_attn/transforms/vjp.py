@@ -28,7 +28,7 @@ type Outputs = tuple[Array, Array | None]  # The output, and the log-sum-exp if 
 
 @functools.partial(jax.jit, static_argnums=1)
 def attend(problem: Problem, with_lse: bool) -> Outputs:
-    problem = partitioning.aligned(problem)
+    problem = partitioning.aligned(problem.without_caches())
     if problem.settings.implementation == "reference" or problem.is_empty:
         return partitioning.left_to_xla(reference.attend, problem)
     return _attend(jax.tree.map(reverse_only.guard, problem), with_lse)

@@ -52,10 +52,10 @@ def test_a_mistake_names_its_cause(cause, arguments):
         dot_product_attention(**{"query": Q, "key": K, "value": V} | arguments)
 
 
-@pytest.mark.parametrize(("cause", "shape"), [("float32", {"dtype": "float32"}), ("256", {"D": 264})])
+@pytest.mark.parametrize(("cause", "shape"), [("precision", {"dtype": "float32"}), ("256", {"D": 264})])
 def test_a_named_kernel_refuses_what_it_cannot_run(cause, shape):
     with pytest.raises(NotImplementedError, match=cause):
-        dot_product_attention(*qkv(**shape), implementation="hopper")
+        dot_product_attention(*qkv(**shape), precision="highest", implementation="hopper")
 
 
 def test_a_named_kernel_refuses_a_cpu():
@@ -66,12 +66,13 @@ def test_a_named_kernel_refuses_a_cpu():
 def test_leaving_the_kernels_on_a_gpu_warns_once(recwarn):
     dispatch._warn_once.cache_clear()
     for length in (8, 16):
-        jax.jit(dot_product_attention).trace(*qkv(T=length, dtype="float32")).lower(lowering_platforms=("cuda",))
+        with jax.default_matmul_precision("highest"):
+            jax.jit(dot_product_attention).trace(*qkv(T=length, dtype="float32")).lower(lowering_platforms=("cuda",))
     assert ["float32" in str(warning.message) for warning in recwarn] == [True]
 
 
 def test_the_choice_can_be_asked_for(kernel):
     like = jax.ShapeDtypeStruct((2, 4096, 8, 64), jnp.bfloat16)
     assert pallas_attn.choose_implementation(like, like, like, is_causal=True, scale=0.1).name == kernel
-    name, reason = pallas_attn.choose_implementation(*qkv(dtype="float32"))
+    name, reason = pallas_attn.choose_implementation(*qkv(dtype="float32"), precision="highest")
     assert (name, "float32" in reason) == ("xla", True)
