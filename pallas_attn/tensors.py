@@ -125,5 +125,5 @@ def _with_batch(x: Stored, batch: Shape, shapes: str) -> Stored:
     if len(own) != len(batch) and {len(own), len(batch)} == {0, 1} and own in ((), (1,)):
         return jax.tree.map(lambda leaf: leaf[0] if own else leaf[None], x)
     if len(own) != len(batch) or any(n not in (1, m) for n, m in zip(own, batch, strict=True)):
-        raise ValueError(f"key and value must have the batch axes of query, or size 1 in their place, got {shapes}.")
+        raise ValueError(f"Expected the same batch axes, or size 1 where key and value are shared, got {shapes}.")
     return x

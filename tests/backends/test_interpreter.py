@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from pallas_attn import dot_product_attention
-from pallas_attn.backends.hopper.stages import Stages
+from pallas_attn.backends.tma.stages import Stages
 from tests.support import interpreter
 from tests.support.compare import qkv
 

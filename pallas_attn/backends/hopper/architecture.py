@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_attn.backends.hopper import backward, epilogue, forward
-from pallas_attn.backends.hopper.consumer import kernel_for
-from pallas_attn.backends.hopper.pipeline import Depths, Pipeline
-from pallas_attn.backends.hopper.stages import Stages
+from pallas_attn.backends.hopper import backward, forward
 from pallas_attn.backends.mosaic.architecture import Kernel
 from pallas_attn.backends.mosaic.head_tile import RowGradients
 from pallas_attn.backends.mosaic.layouts import MmaLayout, TileLayout
 from pallas_attn.backends.mosaic.refs import Ref, barriers, matrices, size_of, swizzle_for
 from pallas_attn.backends.mosaic.spec import BackwardSpec, ForwardSpec, Pass, Spec
+from pallas_attn.backends.tma import epilogue
+from pallas_attn.backends.tma.consumer import kernel_for
+from pallas_attn.backends.tma.pipeline import Depths, Pipeline
+from pallas_attn.backends.tma.stages import Stages
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.target import Target
 from pallas_attn.core.tuning import Tiles

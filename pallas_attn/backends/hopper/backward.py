@@ -8,13 +8,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.backends.hopper import epilogue
-from pallas_attn.backends.hopper.consumer import Consumer
-from pallas_attn.backends.hopper.stages import Stages
 from pallas_attn.backends.mosaic.head_tile import HeadTile, RowGradients, each_head_tile
 from pallas_attn.backends.mosaic.outputs import BackwardOutputs, Output, Sums
 from pallas_attn.backends.mosaic.refs import Ref, Window, span
 from pallas_attn.backends.mosaic.step import Step
+from pallas_attn.backends.tma import epilogue
+from pallas_attn.backends.tma.consumer import Consumer
+from pallas_attn.backends.tma.stages import Stages
 from pallas_attn.core.arrays import Index
 
 

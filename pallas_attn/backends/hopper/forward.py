@@ -11,12 +11,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.algorithm.softmax import Absorbed, OnlineSoftmax
-from pallas_attn.backends.hopper import epilogue
-from pallas_attn.backends.hopper.consumer import Consumer
 from pallas_attn.backends.mosaic.head_tile import HeadTile
 from pallas_attn.backends.mosaic.outputs import Output
 from pallas_attn.backends.mosaic.refs import Ref
 from pallas_attn.backends.mosaic.spec import Spec
+from pallas_attn.backends.tma import epilogue
+from pallas_attn.backends.tma.consumer import Consumer
 from pallas_attn.core.passes import Attended
 
 ONES = 8  # The least width of a matmul.

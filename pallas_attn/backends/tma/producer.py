@@ -14,7 +14,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.algorithm.block_sparsity import Cursor
-from pallas_attn.backends.hopper.pipeline import AuxBuffers, Pipeline, SharedMemory
 from pallas_attn.backends.mosaic import compat
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind
 from pallas_attn.backends.mosaic.inputs import Inputs
@@ -22,6 +21,7 @@ from pallas_attn.backends.mosaic.outputs import Output
 from pallas_attn.backends.mosaic.refs import Ref, span, zero_from
 from pallas_attn.backends.mosaic.schedule import WorkTile
 from pallas_attn.backends.mosaic.spec import Pass, Spec, TileInfo
+from pallas_attn.backends.tma.pipeline import AuxBuffers, Pipeline, SharedMemory
 from pallas_attn.core.arrays import Index
 
 

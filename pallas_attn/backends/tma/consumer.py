@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.backends.hopper.pipeline import DENSE, Pipeline, SharedMemory
-from pallas_attn.backends.hopper.producer import Producer
 from pallas_attn.backends.mosaic.architecture import Buffers, Kernel
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec
 from pallas_attn.backends.mosaic.head_tile import HeadTile
 from pallas_attn.backends.mosaic.refs import Ref, span
 from pallas_attn.backends.mosaic.spec import Spec, Tensors, TileInfo
 from pallas_attn.backends.mosaic.step import Scored, Step
+from pallas_attn.backends.tma.pipeline import DENSE, Pipeline, SharedMemory
+from pallas_attn.backends.tma.producer import Producer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from pallas_attn.backends.hopper.stages import Stages
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec
 from pallas_attn.backends.mosaic.refs import Ref, barriers, matrices, swizzle_for, words
 from pallas_attn.backends.mosaic.spec import Spec, Tensors, TileInfo
+from pallas_attn.backends.tma.stages import Stages
 from pallas_attn.core.arrays import Index, round_up
 
 HEAD_TILES_IN_FLIGHT = 2
