@@ -107,7 +107,7 @@ class _AttentionFn:
         dropout_rate: float = 0.0,
         deterministic: bool = False,
         dtype: DTypeLike | None = None,
-        precision: jax.lax.PrecisionLike = None,  # Products are always exact and summed in float32.
+        precision: jax.lax.PrecisionLike = None,
         module: object = None,
         is_causal: bool = False,
         qk_attn_weights_einsum: Callable[..., Array] | None = None,
@@ -120,6 +120,7 @@ class _AttentionFn:
         inputs = mask if isinstance(mask, AttentionInputs) else AttentionInputs(mask=_from_flax(mask))
         call = _combine(self.options, inputs, bias)
         call["is_causal"] = call.get("is_causal", False) or is_causal
+        call.setdefault("precision", precision)
 
         # A layer does not say that it is decoding, but it then passes one query and an array as the mask.
         is_lone_query = query.shape[-3] == 1 < key.shape[-3]

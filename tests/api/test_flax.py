@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
-from pallas_attn import ALiBi, AttentionInputs, RelativeBias, flax_attention_fn
+from pallas_attn import ALiBi, AttentionInputs, RelativeBias, dot_product_attention, flax_adapter, flax_attention_fn
 from tests.support.compare import assert_close, normal, runs
 
 X = normal(0, 2, 24, 32)
@@ -144,6 +144,24 @@ def test_traced_options_are_equal_only_to_themselves():
         assert flax_attention_fn(sinks=a) == flax_attention_fn(sinks=a) != flax_attention_fn(sinks=b)
 
     jax.eval_shape(compare, np.ones(2), np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("of_the_layer", "option", "expected"),
+    [(None, None, None), ("highest", None, "highest"), ("high", "highest", "highest")],
+)
+def test_precision_follows_the_layer_unless_it_is_an_option(of_the_layer, option, expected, monkeypatch):
+    attention_fn, given = flax_attention_fn(precision=option), []
+
+    def spy(*tensors, precision, **options):
+        given.append(precision)
+        return dot_product_attention(*tensors, precision=precision, **options)
+
+    monkeypatch.setattr(flax_adapter, "dot_product_attention", spy)
+    jax.eval_shape(nnx_layer(attention_fn=attention_fn, precision=of_the_layer, dtype=None), X)
+    layer = linen.MultiHeadDotProductAttention(2, attention_fn=attention_fn, precision=of_the_layer)
+    jax.eval_shape(layer.init, jax.random.key(0), X)
+    assert given == [expected, expected]
 
 
 def test_dropout_follows_the_layer():
