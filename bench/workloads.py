@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from bench.caches import CachedDecoding
 from bench.workload import Workload
 
 
@@ -71,7 +72,18 @@ DECODING = [
     replace(_DECODING, name="decode-long", batch=2, tokens=131072, new_tokens=1),
 ]
 
-GPU = [*PLAIN, *PACKED, *BIASED, *WINDOWED, *SHORT, *DECODING]
+_CACHED = CachedDecoding("", batch=32, tokens=16384, heads=32, size=128, key_heads=8, causal=True, backward=False)
+
+CACHES = [  # To compare with `decode-1` and `decode-8`.
+    replace(_CACHED, name="paged-1", new_tokens=1, page=16),
+    replace(_CACHED, name="paged-8", new_tokens=8, page=128),
+    replace(_CACHED, name="int8-1", new_tokens=1, cache_dtype="int8", target=1.8),
+    replace(_CACHED, name="int8-8", new_tokens=8, cache_dtype="int8", target=1.8),
+    replace(_CACHED, name="float8-1", new_tokens=1, cache_dtype="float8_e4m3fn", target=1.8),
+    replace(_CACHED, name="paged-int8-4", new_tokens=4, page=64, cache_dtype="int8", target=1.8),
+]
+
+GPU = [*PLAIN, *PACKED, *BIASED, *WINDOWED, *SHORT, *DECODING, *CACHES]
 
 _ON_CPU = Workload("", batch=1, tokens=4096, heads=4, size=64, dtype="float32", target=1)
 

@@ -27,10 +27,9 @@ def reference(*tensors, mask=None, bias=None, **options):
     return dot_product_attention(*tensors, mask=mask, bias=bias, **options, implementation="reference")
 
 
-def assert_computes_the_workload(w, attention, tolerance, given=None):
-    """`given` is the workload as `attention` gets it."""
+def assert_computes_the_workload(w, attention, tolerance):
     x = jax.jit(w.inputs)()
-    got, want = jax.jit(lambda x: ((given or w).step(attention)(x)[0], w.for_peers().step(reference)(x)[0]))(x)
+    got, want = jax.jit(lambda x: (w.step(attention)(x)[0], w.for_peers().step(reference)(x)[0]))(x)
     for name in want:
         real = w.real_queries() if name in ("out", "q") else True
         assert_close(jnp.where(real, got[name], 0), jnp.where(real, want[name], 0), tolerance, name)

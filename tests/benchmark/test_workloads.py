@@ -13,7 +13,7 @@ from tests.support.compare import assert_close
 DISTINCT = [name for name in SMALL if not name.endswith(("-forward", "-baseline", "-256", "-128k", "257-float32"))]
 
 
-@pytest.mark.parametrize("name", cases(DISTINCT, quick=["sinks-residual"]))
+@pytest.mark.parametrize("name", cases(DISTINCT, quick=["sinks-residual", "paged-int8-4"]))
 def test_each_workload_runs(name):
     assert_computes_the_workload(SMALL[name], functools.partial(dot_product_attention, implementation="xla"), 1e-4)
 
@@ -23,6 +23,14 @@ def test_useful_work_counts_the_visible_scores(name):
     w = SMALL[name]
     lse = jax.jit(lambda x: reference(0 * x["q"], x["k"], x["v"], **w.options(x) | {"return_residual": True})[1])
     assert w.visible_pairs() == np.exp(lse(jax.jit(w.inputs)())[..., 0]).round().sum()
+
+
+@pytest.mark.parametrize("name", ["int8-1", "float8-1"])
+def test_an_8_bit_cache_holds_the_keys_in_half_the_bytes(name):
+    w = SMALL[name]
+    assert_close(jax.jit(w.inputs)()["k"], jax.jit(w.for_peers().inputs)()["k"], 0.04)
+    real = next(w for w in workloads.GPU if w.name == name)
+    assert real.useful_work()[0] / real.for_peers().useful_work()[0] == pytest.approx((128 + 4) / 256)
 
 
 def test_names_are_unique():
