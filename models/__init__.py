@@ -3,9 +3,10 @@
 from . import text
 from .architectures import Decoder, Encoder, EncoderDecoder
 from .comparison import compare
-from .config import Config, Experts, Rotary
+from .config import Config, Experts, Rotary, Sliding
 from .generation import generate
 from .hub.loading import load
+from .hub.saving import save
 from .hub.tokenizer import Tokenizer
 from .retrieval import Retriever
 from .training import loss, make_step, train
@@ -18,12 +19,14 @@ __all__ = [
     "Experts",
     "Retriever",
     "Rotary",
+    "Sliding",
     "Tokenizer",
     "compare",
     "generate",
     "load",
     "loss",
     "make_step",
+    "save",
     "text",
     "train",
 ]

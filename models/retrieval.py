@@ -27,11 +27,11 @@ class Retriever:
     @classmethod
     def load(cls, name_or_folder: str | Path, **options: Unpack[LoadOptions]) -> Self:
         """Takes the options of `models.load`, and follows the checkpoint's sentence-transformers files."""
-        model, files = load(name_or_folder, **options), Files(name_or_folder)
+        model, files = load(name_or_folder, **options), Files(name_or_folder, options.get("revision"))
         if not isinstance(model, Encoder):
             raise ValueError(f"Embedding and reranking need an encoder, but {files.name} is a {type(model).__name__}.")
         recipe = Recipe.read(files, inputs.longest_document(model.config) or model.config.max_positions)
-        return cls(model=model, tokenizer=Tokenizer(name_or_folder), recipe=recipe)
+        return cls(model=model, tokenizer=Tokenizer(name_or_folder, revision=files.commit), recipe=recipe)
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """`[texts, width]`: unit vectors, unless the checkpoint's similarity depends on their lengths."""
@@ -49,8 +49,8 @@ class Retriever:
         if (labels := self.model.config.labels) != 1:
             raise ValueError(f"Reranking needs a ...ForSequenceClassification model with one label; this has {labels}.")
         pairs = list(itertools.product(self._prepared([query]), self._prepared(passages)))
-        firsts = np.stack([x[0] for x in self._states(pairs)])
-        return _finite(np.asarray(self.model.classify(firsts))[:, 0])
+        pooled = np.stack([_pool(x, self.model.config.head.pooling) for x in self._states(pairs)])
+        return _finite(np.asarray(self.model.classify(pooled))[:, 0])
 
     def _states(self, items: Sequence[str | tuple[str, str]]) -> Iterator[np.ndarray]:
         """Each item's last hidden states, in order."""

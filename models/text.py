@@ -1,13 +1,14 @@
 """Text to train on, and the packing of documents into rows."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 
 BYTE_VOCAB_SIZE = 257
+IGNORED = -100  # A label that the loss leaves out.
 _START = 256
 
 
@@ -64,6 +65,45 @@ def batches(rows: dict[str, np.ndarray], size: int, seed: int = 0) -> Iterator[d
             queue = np.append(queue, rng.permutation(len(rows["input_ids"])))
         chosen, queue = np.split(queue, [size])
         yield {name: x[chosen] for name, x in rows.items()}
+
+
+def masked(
+    batches: Iterable[dict[str, np.ndarray]],
+    mask_token: int,
+    vocab_size: int,
+    *,
+    special: Collection[int] = (),
+    share: float = 0.15,
+    seed: int = 0,
+) -> Iterator[dict[str, np.ndarray]]:
+    """The batches with `labels` for a share of their tokens, drawn anew each time and never among the `special`.
+
+    As for BERT, eight in ten of those become `mask_token`, one becomes a random token, and one stays.
+    """
+    rng = np.random.default_rng(seed)
+    for batch in batches:
+        tokens = batch["input_ids"]
+        chosen = (rng.random(tokens.shape) < share) & ~np.isin(tokens, list(special))
+        fate = np.where(chosen, rng.random(tokens.shape), 1)
+        shown = np.select([fate < 0.8, fate < 0.9], [mask_token, rng.integers(vocab_size, size=tokens.shape)], tokens)
+        yield batch | {"input_ids": shown.astype(np.int32), "labels": np.where(chosen, tokens, IGNORED)}
+
+
+def by_length(documents: Sequence[Sequence[int]], *, padding: int = 1024) -> list[list[int]]:
+    """The documents' numbers in groups, so that padding a group to its longest costs little.
+
+    Each group is compiled for, so documents of under half the longest's length are split off only if together they
+    would need more than `padding` tokens of it.
+    """
+    lengths = np.array([len(document) for document in documents])
+    order = np.argsort(-lengths, kind="stable")
+    lengths, groups = lengths[order], []
+    while len(order):
+        short = 2 * lengths < lengths[0]
+        size = int(short.argmax()) if (lengths[0] - lengths[short]).sum() > padding else len(order)
+        groups.append(sorted(order[:size].tolist()))
+        order, lengths = order[size:], lengths[size:]
+    return groups
 
 
 def pad(documents: Sequence[Sequence[int]], *, left: bool = False) -> dict[str, np.ndarray]:

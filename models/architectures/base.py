@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ..config import Config
+from ..config import Config, Source
 from ..layers import parts
 from ..layers.cache import Cache
 from ..layers.embeddings import Embeddings
@@ -19,17 +19,19 @@ from ..layers.stack import Memory, Run, Stack
 from . import inputs
 
 
-class Runtime(TypedDict, total=False):
-    """The settings that can change while the weights stay."""
+class Changes(TypedDict, total=False):
+    """What can change while the weights stay."""
 
     implementation: str | None
     attention_fn: Callable[..., Array]
     dtype: DTypeLike
+    source: Source | None
 
 
 class Model(nnx.Module):
     def __init__(self, config: Config, *, rngs: nnx.Rngs) -> None:
         self.config = config
+        self.source: Source | None = None
         self.embeddings = Embeddings(config, rngs)
 
     @classmethod
@@ -37,12 +39,14 @@ class Model(nnx.Module):
         """A model with shapes in place of weights."""
         return jax.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0)))
 
-    def replace(self, **changes: Unpack[Runtime]) -> Self:
-        """The same weights under another `implementation`, `attention_fn` or `dtype`."""
-        if unknown := changes.keys() - Runtime.__optional_keys__:
-            raise TypeError(f"replace takes implementation, attention_fn and dtype, got {', '.join(sorted(unknown))}.")
-        structure = jax.tree.structure(self.abstract(dataclasses.replace(self.config, **changes)))
-        return jax.tree.unflatten(structure, jax.tree.leaves(self))
+    def replace(self, **changes: Unpack[Changes]) -> Self:
+        """The same weights under another `implementation`, `attention_fn`, `dtype` or `source`."""
+        if unknown := changes.keys() - Changes.__optional_keys__:
+            raise TypeError(f"replace takes {', '.join(Changes.__annotations__)}; got {', '.join(sorted(unknown))}.")
+        source = changes.pop("source", self.source)
+        abstract = self.abstract(dataclasses.replace(self.config, **changes))  # type: ignore[misc]
+        abstract.source = source
+        return jax.tree.unflatten(jax.tree.structure(abstract), jax.tree.leaves(self))
 
 
 class LanguageModel(Model):
@@ -56,18 +60,26 @@ class LanguageModel(Model):
 
     @jax.jit
     def logits(self, hidden: Array) -> Array:
-        """In float32, so that rounding makes no ties between tokens."""
         config = self.config
-        table = (self.head or self.embeddings.tokens).embedding[...].astype(config.dtype)
-        logits = jnp.einsum(
-            "...w,vw->...v", hidden, table, precision=config.precision, preferred_element_type="float32"
-        )
-        return logits * config.width**-0.5 if config.scale_output else logits
+        logits = parts.token_logits(config, hidden, (self.head or self.embeddings.tokens).embedding[...])
+        if config.scale_output:
+            logits *= config.width**-0.5
+        return config.logit_cap * jnp.tanh(logits / config.logit_cap) if config.logit_cap else logits
 
-    def decode(self, tokens: Array, layout: Layout, *, cache: Cache | None = None, memory: Memory | None = None) -> Run:
+    def decode(
+        self,
+        tokens: Array,
+        layout: Layout,
+        *,
+        cache: Cache | None = None,
+        memory: Memory | None = None,
+        dropout_key: ArrayLike | None = None,
+    ) -> Run:
         if (memory is None) != (self.decoder.blocks[0].cross is None):
             raise ValueError("An encoder-decoder needs memory=model.encode(input_ids), and a decoder takes none.")
-        return self.decoder(self.embeddings(tokens, layout), layout, cache=cache, memory=memory)
+        return self.decoder(
+            self.embeddings(tokens, layout), layout, cache=cache, memory=memory, dropout_key=dropout_key
+        )
 
     @jax.jit
     def next_logits(self, run: Run) -> Array:
@@ -78,13 +90,22 @@ class LanguageModel(Model):
         return Cache.empty(self.config, layers=len(self.decoder.blocks), rows=rows, capacity=capacity)
 
     def extend(
-        self, cache: Cache, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, memory: Memory | None = None
+        self,
+        cache: Cache,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        memory: Memory | None = None,
+        *,
+        all_logits: bool = False,
     ) -> tuple[Array, Cache]:
-        """Adds a prompt or a single token to each row. Returns the next token's logits, `[B, vocab]`, and the cache."""
+        """Adds tokens to each row. Returns the next token's logits, `[B, vocab]`, and a new cache.
+
+        With `all_logits` it returns those that follow each of the tokens, `[B, T, vocab]`.
+        """
         tokens, layout = inputs.tokens_and_layout(self.config, input_ids, mask=attention_mask)
         cache.check_suits(self.config, len(self.decoder.blocks))
         layout = cache.place(layout)
         inputs.check_positions(self.config, layout.positions)
         run = self.decode(tokens, layout, cache=cache, memory=memory)
         assert run.cache is not None
-        return self.next_logits(run), run.cache
+        return self.logits(run.hidden) if all_logits else self.next_logits(run), run.cache

@@ -24,7 +24,12 @@ class Decoder(LanguageModel):
         return self.logits(self.run(input_ids, attention_mask, **more)["decoder"].hidden)
 
     def run(
-        self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, *, segment_ids: ArrayLike | None = None
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        dropout_key: ArrayLike | None = None,
     ) -> dict[str, Run]:
         tokens, layout = inputs.tokens_and_layout(self.config, input_ids, mask=attention_mask, segment_ids=segment_ids)
-        return {"decoder": self.decode(tokens, layout)}
+        return {"decoder": self.decode(tokens, layout, dropout_key=dropout_key)}

@@ -17,9 +17,10 @@ class Arguments(TypedDict, total=False):
     """What every architecture takes by keyword."""
 
     segment_ids: ArrayLike | None
+    dropout_key: ArrayLike | None
 
 
-def _array(name: str, given: ArrayLike) -> Array | np.ndarray:
+def as_array(name: str, given: ArrayLike) -> Array | np.ndarray:
     if isinstance(given, list | tuple) and len({np.shape(row) for row in given}) > 1:
         raise ValueError(f"The rows of {name} differ in length. models.text.pad pads them and gives their mask.")
     return given if isinstance(given, Array) else np.asarray(given)
@@ -27,7 +28,7 @@ def _array(name: str, given: ArrayLike) -> Array | np.ndarray:
 
 def integers(name: str, given: ArrayLike, *, like: Array | None = None) -> Array:
     """As int32. Under `jax.jit`, what does not fit becomes negative."""
-    x = _array(name, given)
+    x = as_array(name, given)
     if x.ndim != 2 or not x.size or (like is not None and x.shape != like.shape):
         wanted = "[rows, tokens], neither of them zero" if like is None else f"{like.shape}, as the token ids have"
         raise ValueError(f"{name} must have shape {wanted}, got {x.shape}.")
@@ -63,11 +64,13 @@ def tokens_and_layout(
     check_positions(config, layout.positions)
     if config.positions not in ("learned", "rotary"):
         layout.check_unbroken(f"The {config.positions} bias")
+    if config.sliding:
+        layout.check_unbroken("A sliding window")
     return tokens, layout
 
 
 def _segments(name: str, given: ArrayLike, tokens: Array) -> Array:
-    ids = _array(name, given)
+    ids = as_array(name, given)
     segments = integers(name, ids, like=tokens)
     if not (known(ids) or np.can_cast(ids.dtype, np.int32)):  # A large id would pass for padding.
         raise TypeError(f"Under jax.jit, {name} must be int32 or narrower, got {ids.dtype}.")
@@ -75,7 +78,7 @@ def _segments(name: str, given: ArrayLike, tokens: Array) -> Array:
 
 
 def _mask(name: str, given: ArrayLike, tokens: Array) -> Array:
-    mask = _array(name, given)
+    mask = as_array(name, given)
     if known(mask) and not np.isin(mask, (0, 1)).all():
         raise ValueError(f"{name} must be 1 for tokens and 0 for padding. Documents are numbered by segment_ids.")
     if not known(mask) and jnp.issubdtype(mask.dtype, jnp.floating):  # An additive mask would be read inside out.
@@ -84,7 +87,7 @@ def _mask(name: str, given: ArrayLike, tokens: Array) -> Array:
 
 
 def longest_document(config: Config) -> int | None:
-    if config.positions != "learned":
+    if not config.learned_positions:
         return None
     return config.max_positions - (0 if config.padding_token is None else config.padding_token + 1)
 

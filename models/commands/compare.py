@@ -3,9 +3,10 @@
 import argparse
 
 import jax.numpy as jnp
+import numpy as np
 
 from .. import text
-from ..architectures import EncoderDecoder
+from ..architectures import Architecture, EncoderDecoder
 from ..comparison import compare
 from ..hub.loading import load
 from ..hub.tokenizer import Tokenizer
@@ -25,13 +26,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.implementation == arguments.against:
         raise ValueError(f"--implementation and --against must differ, but both are {arguments.against}.")
     texts = options.texts(arguments)
-    model = load(arguments.model, **options.runtime(arguments))
-    documents = Tokenizer(arguments.model).encode(texts)
-    batch = text.pad(documents, left=True)
-    if isinstance(model, EncoderDecoder):
-        targets = text.pad([[model.config.start_token, *document] for document in documents])
-        batch |= {f"decoder_{name}": x for name, x in targets.items()}
-    differences = compare(model, model.replace(implementation=arguments.against), **batch)
+    model = load(arguments.model, revision=arguments.revision, **options.runtime(arguments))
+    documents = Tokenizer(arguments.model, revision=arguments.revision).encode(texts)
+    baseline = model.replace(implementation=arguments.against)
+    groups = [[documents[i] for i in group] for group in text.by_length(documents)]
+    found = [compare(model, baseline, **_batch(model, group)) for group in groups]
+    differences = {name: np.max([x[name] for x in found]) for name in found[0]}
     tolerance = arguments.tolerance
     if tolerance is None:
         tolerance = max(1e-4, 16 * float(jnp.finfo(model.config.dtype).eps))
@@ -41,3 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
     first = next((name for name, difference in differences.items() if not difference <= tolerance), None)
     print(f"first above {tolerance:.1e}: {first}" if first else f"all within {tolerance:.1e}")
     return int(first is not None)
+
+
+def _batch(model: Architecture, documents: list[list[int]]) -> dict[str, np.ndarray]:
+    batch = text.pad(documents, left=True)
+    if isinstance(model, EncoderDecoder):
+        targets = text.pad([[model.config.start_token, *document] for document in documents])
+        batch |= {f"decoder_{name}": x for name, x in targets.items()}
+    return batch

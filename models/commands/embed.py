@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     texts = options.texts(arguments)
-    retriever = Retriever.load(arguments.model, **options.runtime(arguments))
+    retriever = Retriever.load(arguments.model, revision=arguments.revision, **options.runtime(arguments))
     vectors = retriever.embed(texts)
     for text, vector in zip(texts, vectors, strict=True):
         if arguments.similarity:

@@ -46,7 +46,12 @@ def runtime(arguments: argparse.Namespace) -> Runtime:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face name or a local folder")
+    add_revision(parser)
     add_runtime(parser)
+
+
+def add_revision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--revision", help="the model's branch, tag or commit on Hugging Face (default: main)")
 
 
 def add_texts(parser: argparse.ArgumentParser, name: str) -> None:

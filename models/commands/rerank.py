@@ -16,6 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     passages = options.texts(arguments)
-    scores = Retriever.load(arguments.model, **options.runtime(arguments)).score(arguments.query, passages)
+    scores = Retriever.load(arguments.model, revision=arguments.revision, **options.runtime(arguments)).score(
+        arguments.query, passages
+    )
     for index in np.argsort(-scores, kind="stable"):
         print(f"{scores[index]:8.3f}  {passages[index]}")

@@ -1,7 +1,8 @@
 """The checkpoints that can be loaded, by their `model_type`."""
 
-from ..architectures import Decoder
-from . import bert, bloom, gpt, llama, t5
+from ..architectures import Architecture, Decoder, EncoderDecoder
+from ..config import Config
+from . import bert, bloom, gemma, gpt, llama, modernbert, t5
 from .family import Family, architecture
 from .settings import Settings
 
@@ -9,7 +10,14 @@ FAMILIES = {
     "bert": bert.BERT,
     "roberta": bert.ROBERTA,
     "xlm-roberta": bert.XLM_ROBERTA,
+    "mpnet": bert.MPNET,
+    "modernbert": modernbert.MODERNBERT,
     "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "qwen2": llama.QWEN2,
+    "qwen3": llama.QWEN3,
+    "gemma2": gemma.GEMMA2,
+    "gemma3_text": gemma.GEMMA3,
     "gpt2": gpt.GPT2,
     "gpt_bigcode": gpt.BIGCODE,
     "bloom": bloom.BLOOM,
@@ -32,3 +40,12 @@ def identify(settings: Settings) -> Family:
     if family.model is not Decoder:
         settings.allow_only(is_decoder=False)
     return family
+
+
+def describe(model: type[Architecture], config: Config) -> dict[str, object]:
+    """The `config.json` of a model that came from no checkpoint."""
+    if issubclass(model, Decoder):
+        return llama.describe(config)
+    if issubclass(model, EncoderDecoder):
+        return t5.describe(config)
+    raise ValueError("Only an encoder that was loaded from a checkpoint can be saved: transformers has none like this.")

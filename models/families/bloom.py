@@ -2,7 +2,7 @@
 
 from ..architectures import Decoder
 from ..config import Config
-from .family import Family, Names, end_tokens, fused, split_width, under
+from .family import Family, Names, end_tokens, fused_attention, split_width, under
 from .settings import Settings
 
 
@@ -18,6 +18,7 @@ def _config(settings: Settings) -> Config:
         layers=settings.get(("num_hidden_layers", "n_layer"), 2),
         positions="alibi",
         attention_bias=True,
+        attention_dropout=settings.get("attention_dropout", 0.0),
         mlp_bias=True,
         activation="gelu_new",
         gated=False,
@@ -31,6 +32,7 @@ def _config(settings: Settings) -> Config:
 
 def _names(config: Config) -> Names:
     block = {
+        **fused_attention(config, "self_attention.query_key_value", by_head=True),
         "attention.out": "self_attention.dense",
         "attention_norm": "input_layernorm",
         "mlp.up": "mlp.dense_h_to_4h",
@@ -42,7 +44,6 @@ def _names(config: Config) -> Names:
         "embeddings.norm": "word_embeddings_layernorm",
         "decoder.norm": "ln_f",
         **under("decoder.blocks.{}", "h.{}", block),
-        **fused("decoder.blocks.{}.attention", "h.{}.self_attention.query_key_value", by_head=True),
     }
 
 

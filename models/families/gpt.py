@@ -4,7 +4,7 @@ import dataclasses
 
 from ..architectures import Decoder
 from ..config import Config
-from .family import Family, Names, end_tokens, fused, split_width, under
+from .family import Family, Names, end_tokens, fused_attention, split_width, under
 from .settings import Settings
 
 
@@ -19,6 +19,7 @@ def _config(settings: Settings, activation: str) -> Config:
         max_positions=settings.get(("max_position_embeddings", "n_positions"), 1024),
         scale_scores=settings.get("scale_attn_weights", True),
         attention_bias=True,
+        attention_dropout=settings.get("attn_pdrop", 0.1),
         mlp_bias=True,
         activation=settings.get("activation_function", activation),
         gated=False,
@@ -41,8 +42,9 @@ def _bigcode_config(settings: Settings) -> Config:
     return dataclasses.replace(_config(settings, "gelu_pytorch_tanh"), kv_heads=kv_heads)
 
 
-def _names(by_head: bool) -> Names:
+def _names(config: Config, *, by_head: bool) -> Names:
     block = {
+        **fused_attention(config, "attn.c_attn", by_head=by_head),
         "attention.out": "attn.c_proj",
         "attention_norm": "ln_1",
         "mlp.up": "mlp.c_fc",
@@ -54,7 +56,6 @@ def _names(by_head: bool) -> Names:
         "embeddings.positions": "wpe",
         "decoder.norm": "ln_f",
         **under("decoder.blocks.{}", "h.{}", block),
-        **fused("decoder.blocks.{}.attention", "h.{}.attn.c_attn", by_head=by_head),
     }
 
 
@@ -62,7 +63,7 @@ GPT2 = Family(
     model=Decoder,
     architectures=("GPT2LMHeadModel", "GPT2Model"),
     config=_gpt2_config,
-    names=lambda config: _names(by_head=False),
+    names=lambda config: _names(config, by_head=False),
     prefix="transformer.",
     unused=r"bias|h\.\d+\.attn\.(masked_)?bias",  # Stored causal masks.
     inputs_first=True,
@@ -71,6 +72,6 @@ BIGCODE = dataclasses.replace(
     GPT2,
     architectures=("GPTBigCodeForCausalLM", "GPTBigCodeModel"),
     config=_bigcode_config,
-    names=lambda config: _names(by_head=config.key_heads > 1),
+    names=lambda config: _names(config, by_head=config.key_heads > 1),
     inputs_first=False,
 )

@@ -24,6 +24,18 @@ class Settings:
         value = self.optional(names, type(default))
         return default if value is None else value
 
+    def nullable[T](self, name: str, default: T) -> T | None:
+        """Where leaving a setting out gives its default, but null switches it off."""
+        return self.optional(name, type(default)) if name in self.values else default
+
+    def positive(self, name: str, default: int) -> int:
+        if (value := self.get(name, default)) < 1:
+            raise self.error(f"{name} must be at least 1, got {value}")
+        return value
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> "Settings":
+        return Settings({**defaults, **self.values}, self.file)
+
     def list_of[T](self, name: str, kind: type[T]) -> list[T]:
         values = self.optional(name, list) or []
         if not all(type(value) is kind for value in values):

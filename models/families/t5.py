@@ -4,7 +4,7 @@ import dataclasses
 
 from ..architectures import EncoderDecoder
 from ..config import Config, Experts
-from .family import Family, Names, end_tokens, under
+from .family import Family, Fused, Names, end_tokens, under
 from .settings import Settings
 
 
@@ -20,6 +20,7 @@ def _shared(settings: Settings, *, width: int, layers: int, heads: int) -> Confi
         buckets=settings.get("relative_attention_num_buckets", 32),
         max_distance=settings.get("relative_attention_max_distance", 128),
         norm_epsilon=settings.get("layer_norm_epsilon", 1e-6),
+        attention_dropout=settings.get("dropout_rate", 0.1),
         tied=tied,
         scale_output=tied,
         start_token=settings.get(("decoder_start_token_id", "pad_token_id"), 0),
@@ -37,6 +38,29 @@ def _t5_config(settings: Settings) -> Config:
         # Older files scale the output if and only if they tie it. Newer ones have a setting for each.
         scale_output=settings.get("scale_decoder_outputs", shared.tied),
     )
+
+
+def describe(config: Config) -> dict[str, object]:
+    gated = "gated-gelu" if config.activation == "gelu_new" else f"gated-{config.activation}"
+    return {
+        "model_type": "t5",
+        "vocab_size": config.vocab_size,
+        "d_model": config.width,
+        "d_ff": config.mlp_width,
+        "num_layers": config.layers,
+        "num_decoder_layers": config.decoder_layers or config.layers,
+        "num_heads": config.heads,
+        "d_kv": config.head_size,
+        "relative_attention_num_buckets": config.buckets,
+        "relative_attention_max_distance": config.max_distance,
+        "feed_forward_proj": gated if config.gated else config.activation,
+        "layer_norm_epsilon": config.norm_epsilon,
+        "dropout_rate": config.attention_dropout,
+        "tie_word_embeddings": config.tied,
+        "scale_decoder_outputs": config.scale_output,
+        "decoder_start_token_id": config.start_token,
+        "eos_token_id": list(config.end_tokens) or None,
+    }
 
 
 def _sparse_layers(settings: Settings, side: str, layers: int) -> tuple[int, ...]:
@@ -61,13 +85,13 @@ def _switch_config(settings: Settings) -> Config:
     return dataclasses.replace(shared, decoder_layers=decoder_layers, experts=experts, activation=activation)
 
 
-def _attention(ours: str, layer: str, theirs: str) -> dict[str, str]:
+def _attention(ours: str, layer: str, theirs: str) -> Names:
     projections = {"query": "q", "key": "k", "value": "v", "out": "o"}
     return under(ours, f"{layer}.{theirs}", projections) | {f"{ours}_norm": f"{layer}.layer_norm"}
 
 
 def _names(config: Config) -> Names:
-    names = {"embeddings.tokens": "shared"}
+    names: dict[str, str | Fused] = {"embeddings.tokens": "shared"}
     dense = {"gate": "wi_0", "up": "wi_1" if config.gated else "wi", "down": "wo"}
     sparse = {"router": "router.classifier", "ups": "experts.expert_{}.wi", "downs": "experts.expert_{}.wo"}
     for side, last in [("encoder", "layer.1"), ("decoder", "layer.2")]:
@@ -78,7 +102,7 @@ def _names(config: Config) -> Names:
             "mlp_norm": f"{last}.layer_norm",
         }
         ends = {"bias": "block.0.layer.0.SelfAttention.relative_attention_bias", "norm": "final_layer_norm"}
-        names |= under(side, side, ends | under("blocks.{}", "block.{}", block))
+        names |= under(side, side, {**ends, **under("blocks.{}", "block.{}", block)})
     return names
 
 

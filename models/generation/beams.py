@@ -26,7 +26,7 @@ def search[State](plan: Search, advance: Advance[State], logits: Array, prefix: 
 
     def going(state: tuple[_Beams, State]) -> Array:
         now, _ = state
-        kindest_length = plan.steps if plan.length_penalty > 0 else now.step
+        kindest_length = jnp.where(plan.length_penalty > 0, plan.steps, now.step)
         hope = plan.merit(now.scores[:, 0], kindest_length)
         return (now.step < plan.steps) & (hope > now.best_score).any()
 

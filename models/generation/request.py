@@ -41,7 +41,7 @@ def generate(
         raise ValueError(f"Generation needs a decoder or an encoder-decoder, got {type(model).__name__}.")
     config = model.config
     ends = config.end_tokens if end_tokens is None else tuple(map(int, np.ravel(end_tokens)))
-    plan = Search(
+    plan = Search.checked(
         steps=max_new_tokens,
         end_tokens=ends,
         beams=num_beams,
@@ -54,13 +54,25 @@ def generate(
         raise ValueError("Sampling needs a key, such as jax.random.key(0).")
     if num_beams > config.vocab_size:
         raise ValueError(f"num_beams must be at most the {config.vocab_size} tokens there are, got {num_beams}.")
-    tokens, layout = inputs.tokens_and_layout(config, input_ids, mask=attention_mask)
+    ids, mask = _padded(input_ids, attention_mask)
+    tokens, layout = inputs.tokens_and_layout(config, ids, mask=mask)
     _check_prompts(layout)
     inputs.check_positions(config, layout.positions + (max_new_tokens - 1))
     key = jax.random.key(0) if key is None else key
     new, finite = _generate(model, tokens, layout.real, key, plan=plan, kind=Cached if use_cache else Recomputed)
     check_even_under_jit(_check_finite, finite, is_wrong=~finite)
     return new
+
+
+def _padded(input_ids: ArrayLike, attention_mask: ArrayLike | None) -> tuple[ArrayLike, ArrayLike]:
+    """To 32, 64, 96, 128, 192, 256, 384... tokens, so that a new length rarely compiles."""
+    ids = inputs.as_array("input_ids", input_ids)
+    mask = np.ones(ids.shape, bool) if attention_mask is None else inputs.as_array("attention_mask", attention_mask)
+    if ids.ndim != 2 or not ids.size or mask.shape != ids.shape:
+        return ids, mask  # As they are, for the error to name.
+    step = max(32, 1 << (ids.shape[1] - 1).bit_length() >> 2)
+    spare = (0, 0), (0, -ids.shape[1] % step)
+    return ids.__array_namespace__().pad(ids, spare), mask.__array_namespace__().pad(mask, spare)
 
 
 def _check_finite(finite: Array) -> None:
@@ -77,7 +89,7 @@ def _check_prompts(layout: Layout) -> None:
         raise ValueError(f"Every prompt needs a token, but row {empty[0]} is all padding.")
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "kind"))
+@functools.partial(jax.jit, static_argnames="kind")
 def _generate(
     model: Decoder | EncoderDecoder,
     tokens: Array,

@@ -20,13 +20,21 @@ _INDEX = "model.safetensors.index.json"
 class Files:
     """A file on Hugging Face is fetched when it is first asked for, and all come from one commit."""
 
-    def __init__(self, name_or_folder: str | Path) -> None:
+    def __init__(self, name_or_folder: str | Path, revision: str | None = None) -> None:
         self.name, self.folder = str(name_or_folder), Path(name_or_folder).expanduser()
         self.commit: str | None = None
-        if not self.folder.is_dir():
+        if self.folder.is_dir():
+            if revision is not None:
+                raise ValueError(f"{self.name} is a folder, which has no revisions; got revision={revision!r}.")
+        else:
             with _explained(f"{self.name} is not a folder, and cannot be fetched from Hugging Face"):
-                self.folder = Path(huggingface_hub.snapshot_download(self.name, allow_patterns="config.json"))
-            self.commit = self.folder.name
+                folder = huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns="config.json")
+            self.folder, self.commit = Path(folder), Path(folder).name
+
+    @property
+    def location(self) -> str:
+        """A name for the checkpoint that does not depend on the working folder."""
+        return self.name if self.commit else str(self.folder.resolve())
 
     def find(self, file: str) -> Path | None:
         """None only if the checkpoint has no such file. That a cache lacks it says nothing."""

@@ -1,6 +1,7 @@
 """`load`: a model from a checkpoint."""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import TypedDict
 
@@ -9,6 +10,7 @@ from jax.typing import DTypeLike
 
 from .. import families
 from ..architectures import Architecture, Encoder
+from ..config import Source
 from ..families.family import end_tokens
 from . import weights
 from .files import Files
@@ -18,6 +20,7 @@ class LoadOptions(TypedDict, total=False):
     dtype: DTypeLike
     implementation: str | None
     param_dtype: DTypeLike | None
+    revision: str | None
 
 
 def load(
@@ -26,12 +29,14 @@ def load(
     dtype: DTypeLike = jnp.float32,
     implementation: str | None = None,
     param_dtype: DTypeLike | None = None,
+    revision: str | None = None,
 ) -> Architecture:
     """An `Encoder`, `Decoder` or `EncoderDecoder` from a Hugging Face name or a local folder.
 
     It computes in `dtype` and keeps its weights in `param_dtype`, by default the same. Train with float32 weights.
+    `revision` is a branch, tag or commit on Hugging Face.
     """
-    files = Files(name_or_folder)
+    files = Files(name_or_folder, revision)
     settings = files.settings("config.json")
     family = families.identify(settings)
     config = dataclasses.replace(
@@ -42,4 +47,6 @@ def load(
     )
     if family.model is not Encoder and (ends := end_tokens(files.optional_settings("generation_config.json"))):
         config = dataclasses.replace(config, end_tokens=ends)
-    return weights.assemble(family, config, files.tensors())
+    model = weights.assemble(family, config, files.tensors())
+    model.source = Source(location=files.location, commit=files.commit, settings=json.dumps(settings.values))
+    return model

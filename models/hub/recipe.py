@@ -6,13 +6,14 @@ from pathlib import PurePosixPath
 from typing import Self
 
 from ..families.settings import Settings
-from .files import Files
+from .files import WEIGHTS, Files
 
 SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 _POOLING_FLAGS = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
 _USUAL_FOLDERS = {"Pooling": "1_Pooling", "Dense": "2_Dense"}
+_OVERALL_FILE = "config_sentence_transformers.json"
 # Early releases named this file after the model's family.
-SETTINGS_FILES = [f"sentence_{family}_config.json" for family in ("bert", "roberta", "xlm-roberta")]
+_SETTINGS_FILES = [f"sentence_{family}_config.json" for family in ("bert", "roberta", "xlm-roberta")]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,38 +27,45 @@ class Recipe:
     @classmethod
     def read(cls, files: Files, positions: int) -> Self:
         """`positions` is the most tokens that the model takes."""
-        overall = files.optional_settings("config_sentence_transformers.json")
+        overall = files.optional_settings(_OVERALL_FILE)
         overall.allow_only(truncate_dim=None)
         if prompt := overall.section("prompts").values.get(overall.get("default_prompt_name", "")):
             raise overall.error(f"default_prompt_name is not supported. Remove it, and put {prompt!r} before texts")
         if (similarity := overall.get("similarity_fn_name", "cosine")) not in SIMILARITIES:
             raise overall.error(f"similarity_fn_name must be one of {', '.join(SIMILARITIES)}, got {similarity!r}")
-        folders = module_folders(files)
+        folders = _module_folders(files)
         if unsupported := folders.keys() - {"Transformer", "Pooling", "Normalize"}:
             raise ValueError(f"{files.name}: the sentence-transformers module {min(unsupported)} is not supported.")
         if inner := folders.get("Transformer"):
             raise ValueError(f"modules.json: the transformer must be at the top of the checkpoint, not in {inner}.")
-        settings = files.optional_settings(next(filter(files.find, SETTINGS_FILES), SETTINGS_FILES[0]))
+        settings = files.optional_settings(next(filter(files.find, _SETTINGS_FILES), _SETTINGS_FILES[0]))
         settings.allow_only(config_args={}, config_kwargs={}, processing_kwargs={})
         return cls(
             max_tokens=int(min(_length_limit(files, settings), positions)),
             lowercase=settings.get("do_lower_case", False),
-            pooling=_pooling(files.settings(module_file(folders["Pooling"]))) if "Pooling" in folders else "mean",
+            pooling=_pooling(files.settings(_module_file(folders["Pooling"]))) if "Pooling" in folders else "mean",
             similarity=similarity,
             # Under any similarity but the cosine, a vector's length counts.
             normalize="Normalize" in folders or similarity == "cosine",
         )
 
 
-def module_folders(files: Files) -> dict[str, str]:
+def file_names(files: Files) -> list[str]:
+    """All that a checkpoint may have for sentence-transformers."""
+    folders = filter(None, _module_folders(files).values())
+    of_modules = [_module_file(folder, file) for folder in folders for file in ("config.json", WEIGHTS)]
+    return ["modules.json", _OVERALL_FILE, *_SETTINGS_FILES, *of_modules]
+
+
+def _module_folders(files: Files) -> dict[str, str]:
     """The folder of each kind of module. Without a list of them, those that are in their usual places."""
     if not files.find("modules.json"):
-        return {kind: folder for kind, folder in _USUAL_FOLDERS.items() if files.find(module_file(folder))}
+        return {kind: folder for kind, folder in _USUAL_FOLDERS.items() if files.find(_module_file(folder))}
     modules = files.list_of_settings("modules.json")
     return {module.required("type", str).rpartition(".")[2]: module.required("path", str) for module in modules}
 
 
-def module_file(folder: str, file: str = "config.json") -> str:
+def _module_file(folder: str, file: str = "config.json") -> str:
     return str(PurePosixPath(folder, file))
 
 

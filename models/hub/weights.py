@@ -1,4 +1,4 @@
-"""Turns a checkpoint into a model. Every weight must be found, and every tensor must be explained."""
+"""From a checkpoint's tensors to a model and back. Every weight must be found, and every tensor must be explained."""
 
 import dataclasses
 import re
@@ -7,25 +7,92 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
-from ..architectures import Architecture
+from ..architectures import Architecture, Encoder
 from ..config import Config
-from ..families.family import Family, Fused
+from ..families.family import Family, Fused, Names
 
-_HEAD = "lm_head"
+type Tensors = dict[str, np.ndarray]
+
 _OLD_SPELLINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-def assemble(family: Family, config: Config, tensors: dict[str, np.ndarray]) -> Architecture:
-    tensors = _respelled(tensors, family.prefix)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Place:
+    """Where a checkpoint keeps one of our weights, or one expert's part of it."""
+
+    name: str
+    shape: tuple[int, ...]  # Of the whole tensor, with its outputs last.
+    transposed: bool
+    columns: np.ndarray | slice = dataclasses.field(default_factory=lambda: slice(None))  # The outputs that are ours.
+
+
+def assemble(family: Family, config: Config, tensors: Tensors) -> Architecture:
+    tensors = _respelled(family, tensors)
+    if family.model is Encoder and not config.labels:
+        config = _with_the_heads_in(tensors, family, config)
     config = dataclasses.replace(config, tied=_merge_embeddings(family, config, tensors))
-    reader = _Reader(family, config, tensors)
-    model = jax.tree.map_with_path(reader.weight, family.model.abstract(config))
-    unexplained = [name for name in tensors.keys() - reader.wanted if not re.fullmatch(family.unused, name)]
-    problems = _listed("lacks", reader.wanted - tensors.keys()) + _listed("has unexplained", unexplained)
-    if problems:
+    names, abstract = _names(family, config), family.model.abstract(config)
+    places = {path: _places(family, names, path, x.shape) for path, x in jax.tree.leaves_with_path(abstract)}
+    wanted = {place.name for of_weight in places.values() for place in of_weight}
+    unexplained = [name for name in tensors.keys() - wanted if not re.fullmatch(family.unused, name)]
+    if problems := _listed("lacks", wanted - tensors.keys()) + _listed("has unexplained", unexplained):
         raise ValueError(f"The checkpoint does not fit its config.json: it {' and '.join(problems)}.")
-    return model
+
+    def weight(path: KeyPath, ours: jax.ShapeDtypeStruct) -> jax.Array:
+        parts = [_read(tensors[place.name], place, ours.dtype) for place in places[path]]
+        return jax.device_put(np.stack(parts).reshape(ours.shape))
+
+    return jax.tree.map_with_path(weight, abstract)
+
+
+def disassemble(family: Family, model: Architecture) -> Tensors:
+    """The tensors that `assemble` makes this model of, without the family's prefix."""
+    names, tensors = _names(family, model.config), {}
+    for path, weight in jax.tree.leaves_with_path(model):
+        places = _places(family, names, path, weight.shape)
+        for place, part in zip(places, np.asarray(weight).reshape(len(places), -1), strict=True):
+            if place.name not in tensors:
+                tensors[place.name] = np.empty(place.shape[::-1] if place.transposed else place.shape, weight.dtype)
+            whole = tensors[place.name].T if place.transposed else tensors[place.name]
+            whole[..., place.columns] = _checked(part, place.name, weight.dtype).reshape(*place.shape[:-1], -1)
+    return tensors | {twin: tensors[name] for name, twin in family.twins.items() if name in tensors}
+
+
+def _names(family: Family, config: Config) -> Names:
+    return {"head": "lm_head", **family.names(config)}
+
+
+def _places(family: Family, names: Names, path: KeyPath, shape: tuple[int, ...]) -> list[_Place]:
+    keys = jax.tree_util.keystr(path[:-1], simple=True, separator=".")
+    numbers, pattern = re.findall(r"\d+", keys), re.sub(r"\d+", "{}", keys)
+    if isinstance(experts := names.get(pattern), str):
+        count, *matrix = shape
+        stored = [f"{experts.format(*numbers, expert)}.weight" for expert in range(count)]
+        return [_Place(name=name, shape=tuple(matrix), transposed=True) for name in stored]
+    layer, _, kind = pattern.rpartition(".")
+    source, transposed = names[layer], kind == "kernel" and not family.inputs_first
+    theirs = source.name if isinstance(source, Fused) else source
+    name = f"{theirs.format(*numbers)}.{'bias' if kind == 'bias' else 'weight'}"
+    if isinstance(source, Fused):
+        return [_Place(name=name, shape=(*shape[:-1], source.width), transposed=transposed, columns=source.columns)]
+    return [_Place(name=name, shape=shape, transposed=transposed)]
+
+
+def _read(x: np.ndarray, place: _Place, dtype: np.dtype) -> np.ndarray:
+    stored = place.shape[::-1] if place.transposed else place.shape
+    if x.shape != stored or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(f"The weight {place.name} is {x.dtype} {x.shape}, but config.json implies floats {stored}.")
+    return _checked((x.T if place.transposed else x)[..., place.columns], place.name, dtype)
+
+
+def _checked(x: np.ndarray, name: str, dtype: np.dtype) -> np.ndarray:
+    """In `dtype`, where it must be finite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if not (finite := np.isfinite(rounded := x.astype(dtype, copy=False))).all():
+            raise ValueError(f"The weight {name} holds {abs(float(x[~finite][0]))}, which is not finite in {dtype}.")
+    return rounded
 
 
 def _listed(verb: str, names: Collection[str], shown: int = 6) -> list[str]:
@@ -33,66 +100,36 @@ def _listed(verb: str, names: Collection[str], shown: int = 6) -> list[str]:
     return [f"{verb} weights {', '.join(sorted(names)[:shown])}{more}"] if names else []
 
 
-def _respelled(tensors: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+def _respelled(family: Family, tensors: Tensors) -> Tensors:
     result = {}
     for given, tensor in tensors.items():
-        name = given.removeprefix(prefix)
+        name = given.removeprefix(family.prefix)
         for old, new in _OLD_SPELLINGS.items():
             name = name.replace(old, new)
         if name in result:
             raise ValueError(f"The checkpoint has the weight {name} twice, under two spellings.")
         result[name] = tensor
+    for name, twin in family.twins.items():
+        if twin in result:
+            result.setdefault(name, result.pop(twin))
     return result
 
 
-def _merge_embeddings(family: Family, config: Config, tensors: dict[str, np.ndarray]) -> bool:
+def _with_the_heads_in(tensors: Tensors, family: Family, config: Config) -> Config:
+    """Many checkpoints name an architecture whose head they have left out, so the tensors decide."""
+    names = family.names(config)
+    pooler, masked_head = (f"{names.get(layer)}.weight" in tensors for layer in ("heads.pooler", "heads.dense"))
+    return dataclasses.replace(config, pooler=pooler, masked_head=masked_head)
+
+
+def _merge_embeddings(family: Family, config: Config, tensors: Tensors) -> bool:
     """Leaves one copy of tied embeddings, and says whether the head is among them.
 
     A file may hold any of the copies. As in transformers, a head with values of its own is not tied.
     """
-    name, head = f"{family.names(config)['embeddings.tokens']}.weight", f"{_HEAD}.weight"
+    names = _names(family, config)
+    name, head = f"{names['embeddings.tokens']}.weight", f"{names.get('heads.output', names['head'])}.weight"
     for copy in (*family.aliases, *[head] * config.tied):
         if copy in tensors and np.array_equal(tensors.setdefault(name, tensors[copy]), tensors[copy]):
             del tensors[copy]
     return config.tied and head not in tensors
-
-
-class _Reader:
-    def __init__(self, family: Family, config: Config, tensors: dict[str, np.ndarray]) -> None:
-        self.family, self.config, self.tensors = family, config, tensors
-        self.names = {**family.names(config), "head": _HEAD}
-        self.wanted: set[str] = set()
-
-    def weight(self, path: jax.tree_util.KeyPath, ours: jax.ShapeDtypeStruct) -> jax.Array:
-        keys = jax.tree_util.keystr(path[:-1], simple=True, separator=".")
-        numbers, pattern = re.findall(r"\d+", keys), re.sub(r"\d+", "{}", keys)
-        if isinstance(experts := self.names.get(pattern), str):
-            names = [f"{experts.format(*numbers, i)}.weight" for i in range(ours.shape[0])]
-            x = np.stack([self._read(name, ours.shape[1:], transposed=True) for name in names])
-        else:
-            layer, _, kind = pattern.rpartition(".")
-            x = self._of_layer(self.names[layer], numbers, kind, ours.shape)
-        return jax.device_put(x.astype(ours.dtype, order="C"))
-
-    def _of_layer(self, source: str | Fused, numbers: list[str], kind: str, shape: tuple[int, ...]) -> np.ndarray:
-        layer = source.name if isinstance(source, Fused) else source
-        name = f"{layer.format(*numbers)}.{'bias' if kind == 'bias' else 'weight'}"
-        transposed = kind == "kernel" and not self.family.inputs_first
-        if not isinstance(source, Fused):
-            return self._read(name, shape, transposed)
-        config = self.config
-        ends = np.cumsum([config.heads, config.key_heads, config.key_heads]) * config.head_size
-        groups = config.heads if source.by_head else 1
-        whole = self._read(name, (*shape[:-1], int(ends[-1])), transposed).reshape(*shape[:-1], groups, -1)
-        return np.split(whole, ends[:-1] // groups, axis=-1)[source.part].reshape(shape)
-
-    def _read(self, name: str, shape: tuple[int, ...], transposed: bool) -> np.ndarray:
-        self.wanted.add(name)
-        if name not in self.tensors:
-            return np.zeros(shape, np.float32)  # `assemble` raises, once it knows all that is missing.
-        x, stored = self.tensors[name], shape[::-1] if transposed else shape
-        if x.shape != stored or not jnp.issubdtype(x.dtype, jnp.floating):
-            raise ValueError(f"The weight {name} is {x.dtype} {x.shape}, but config.json implies floats {stored}.")
-        if not (largest := float(abs(x).max())) <= float(jnp.finfo(self.config.param_dtype).max):
-            raise ValueError(f"The weight {name} holds {largest}, which is not finite in {self.config.param_dtype}.")
-        return x.T if transposed else x

@@ -15,21 +15,52 @@ from .layout import Layout
 KEY_TILE = 128  # The kernels' widest tile of keys. A cache of whole tiles is read where it lies.
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class View:
+    """What new tokens attend to."""
+
+    key: Array
+    value: Array
+    lengths: Array  # [B]: the slots in use.
+    offset: Array | None  # [B]: the slot that lines up with the first query. None: slots have no order, and all count.
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerCache:
-    key: Array  # [B, capacity, K, D]
+    key: Array  # [B, slots, K, D]
     value: Array
     routed: Array  # [B, experts]: how many tokens have chosen each.
+    # A sliding layer keeps only this many tokens, each in the slot `position % window`.
+    window: int | None = dataclasses.field(metadata={"static": True})
 
-    def write(self, key: Array, value: Array, layout: Layout) -> Self:
-        rows = jnp.arange(key.shape[0])[:, None]
-        slots = jnp.where(layout.real, layout.positions, self.key.shape[1])
-        return dataclasses.replace(
-            self,
-            key=self.key.at[rows, slots].set(key, mode="drop"),
-            value=self.value.at[rows, slots].set(value, mode="drop"),
-        )
+    def add(self, key: Array, value: Array, layout: Layout, *, needs_order: bool) -> tuple[Self, View]:
+        """The cache with these tokens in it, and the keys that they attend to."""
+        lengths, offset, positions = layout.lengths, layout.offset, layout.positions
+        assert lengths is not None
+        assert offset is not None
+        if (window := self.window) is None:
+            cache = self._write(key, value, positions, where=layout.real)
+            return cache, View(key=cache.key, value=cache.value, lengths=lengths, offset=offset)
+        lasting = layout.real & (positions >= lengths[:, None] - window)
+        cache = self._write(key, value, positions % window, where=lasting)
+        if key.shape[1] == 1 and not needs_order:
+            return cache, View(key=cache.key, value=cache.value, lengths=jnp.minimum(lengths, window), offset=None)
+        # Later tokens overwrite keys that earlier ones still see, so these read a copy: the old keys, then the new.
+        oldest = jnp.maximum(lengths - layout.real.sum(1, dtype=jnp.int32) - window, 0)
+        in_order = (oldest[:, None] + jnp.arange(_whole_tiles(window + key.shape[1]))) % window
+        copy = self._read(in_order)._write(key, value, positions - oldest[:, None], where=layout.real)
+        return cache, View(key=copy.key, value=copy.value, lengths=lengths - oldest, offset=offset - oldest)
+
+    def _read(self, slots: Array) -> Self:
+        key, value = jax.tree.map(lambda x: x[_rows(slots), slots], (self.key, self.value))
+        return dataclasses.replace(self, key=key, value=value)
+
+    def _write(self, key: Array, value: Array, slots: Array, *, where: Array) -> Self:
+        def write(stored: Array, new: Array) -> Array:
+            return stored.at[_rows(slots), jnp.where(where, slots, stored.shape[1])].set(new, mode="drop")
+
+        return dataclasses.replace(self, key=write(self.key, key), value=write(self.value, value))
 
 
 @jax.tree_util.register_dataclass
@@ -37,29 +68,29 @@ class LayerCache:
 class Cache:
     layers: tuple[LayerCache, ...]
     lengths: Array  # [B]
+    capacity: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def empty(cls, config: Config, *, layers: int, rows: int, capacity: int) -> Self:
         if rows < 1 or capacity < 1:
             raise ValueError(f"A cache needs at least one row and one slot, got {rows} rows of capacity {capacity}.")
-        shape = (rows, -(-capacity // KEY_TILE) * KEY_TILE, config.key_heads, config.head_size)
-        experts = config.experts.count if config.experts else 0
+        capacity, experts = _whole_tiles(capacity), config.experts.count if config.experts else 0
 
-        def layer() -> LayerCache:
+        def layer(window: int | None) -> LayerCache:
+            shape = (rows, _whole_tiles(window or capacity), config.key_heads, config.head_size)
             key, value = jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype)
-            return LayerCache(key=key, value=value, routed=jnp.zeros((rows, experts), jnp.int32))
+            return LayerCache(key=key, value=value, routed=jnp.zeros((rows, experts), jnp.int32), window=window)
 
-        return cls(layers=tuple(layer() for _ in range(layers)), lengths=jnp.zeros(rows, jnp.int32))
-
-    @property
-    def capacity(self) -> int:
-        return self.layers[0].key.shape[1]
+        caches = tuple(map(layer, _windows(config, layers, capacity)))
+        return cls(layers=caches, lengths=jnp.zeros(rows, jnp.int32), capacity=capacity)
 
     def check_suits(self, config: Config, layers: int) -> None:
         key = self.layers[0].key
         has = len(self.layers), *key.shape[2:], key.dtype.name
         if has != (needs := (layers, config.key_heads, config.head_size, jnp.dtype(config.dtype).name)):
             raise ValueError(f"The cache has (layers, key heads, head size, dtype) = {has}; this model needs {needs}.")
+        if (kept := [layer.window for layer in self.layers]) != (windows := _windows(config, layers, self.capacity)):
+            raise ValueError(f"The cache's layers have the windows {kept}; this model needs {windows}.")
 
     def place(self, layout: Layout) -> Layout:
         """Moves new tokens to the end of what each row holds."""
@@ -69,6 +100,20 @@ class Cache:
         placed, lengths = _after(self.lengths, layout)
         _check_room(lengths, self.capacity)
         return placed
+
+
+def _rows(like: Array) -> Array:
+    return jnp.arange(len(like))[:, None]
+
+
+def _whole_tiles(slots: int) -> int:
+    return -(-slots // KEY_TILE) * KEY_TILE
+
+
+def _windows(config: Config, layers: int, capacity: int) -> list[int | None]:
+    """For each layer, how many tokens it keeps, if that is fewer than all."""
+    reaches = [config.reach(layer) for layer in range(layers)]
+    return [None if reach is None or reach + 1 >= capacity else reach + 1 for reach in reaches]
 
 
 @jax.jit

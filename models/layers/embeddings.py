@@ -15,12 +15,14 @@ class Embeddings(nnx.Module):
         self.config = config
         self.tokens = parts.table(config, config.vocab_size, rngs)
         self.types = parts.table(config, config.token_types, rngs) if config.token_types else None
-        self.positions = parts.table(config, config.max_positions, rngs) if config.positions == "learned" else None
+        self.positions = parts.table(config, config.max_positions, rngs) if config.learned_positions else None
         self.norm = parts.norm(config, rngs) if config.embedding_norm else None
 
     @jax.jit
     def __call__(self, tokens: Array, layout: Layout, types: Array | None = None) -> Array:
         x = parts.look_up(self.tokens, jnp.where(layout.real, tokens, 0))
+        if self.config.scale_embeddings:
+            x *= self.config.width**0.5
         if self.types:
             x += parts.look_up(
                 self.types, jnp.zeros_like(tokens) if types is None else jnp.where(layout.real, types, 0)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from ..config import ACTIVATIONS, Config, Experts
+from . import parts
 from .cache import LayerCache
 from .layout import Layout, count_earlier
 
@@ -34,13 +34,7 @@ class SwitchMLP(nnx.Module):
             chosen = jax.nn.one_hot(choices, self.experts.count, dtype=bool) & layout.real[..., None]
             cache = dataclasses.replace(cache, routed=cache.routed + chosen.sum(1, dtype=jnp.int32))
         weights = jnp.where(ahead < self.experts.capacity, shares.max(-1), 0)
-        by_expert = SwitchMLP._by_expert
-        if any(spec := jax.typeof(x).sharding.spec):  # Each device sorts its own rows.
-            rows = PartitionSpec(spec[0])
-            by_expert = jax.shard_map(
-                by_expert, in_specs=(PartitionSpec(), rows, rows), out_specs=rows, check_vma=False
-            )
-        y = by_expert(self, x.astype(self.config.dtype), choices)
+        y = parts.by_rows(SwitchMLP._by_expert, x.astype(self.config.dtype), choices, weights=(self,))
         return (y * weights[..., None]).astype(y.dtype), cache
 
     def _by_expert(self, x: Array, choices: Array) -> Array:

@@ -57,9 +57,24 @@ def _columns(like: Array) -> Array:
 
 def count_earlier(*labels: Array) -> Array:
     """For each token, how many earlier ones in its row agree with it in every one of `labels`."""
+    origins, starts = _runs(*labels)
+    return _unsort(origins, _columns(starts) - starts)
+
+
+def first_columns(documents: Array) -> Array:
+    """For each token, the column at which its document begins."""
+    origins, starts = _runs(documents)
+    return _unsort(origins, jnp.take_along_axis(origins, starts, axis=1))
+
+
+def _runs(*labels: Array) -> tuple[Array, Array]:
+    """With each row sorted by `labels`: the column that a token came from, and where the run of its like starts."""
     columns = _columns(labels[0])
-    *ordered, origin = lax.sort((*labels, columns), num_keys=len(labels))
+    *ordered, origins = lax.sort((*labels, columns), num_keys=len(labels))
     opens_run = jnp.stack([x != jnp.roll(x, 1, axis=1) for x in ordered]).any(0)
-    counts = columns - lax.cummax(jnp.where(opens_run, columns, 0), axis=1)
-    _, in_place = lax.sort((origin, counts))
+    return origins, lax.cummax(jnp.where(opens_run, columns, 0), axis=1)
+
+
+def _unsort(origins: Array, values: Array) -> Array:
+    _, in_place = lax.sort((origins, values))
     return in_place

@@ -80,5 +80,6 @@ class NetworkBias(nnx.Module):
 BIASES: dict[str, type[LinearBias | BucketBias | NetworkBias]] = {
     "alibi": LinearBias,
     "t5": BucketBias,
+    "learned+t5": BucketBias,
     "fire": NetworkBias,
 }

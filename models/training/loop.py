@@ -5,7 +5,8 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Iterable, Sized
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,15 @@ from jax.extend.backend import backends
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
-from ..architectures import Decoder, EncoderDecoder, inputs
-from ..config import Config
-from .losses import Batch, Trainable, loss
+from ..architectures import Architecture, EncoderDecoder, inputs
+from ..layers.stack import subkey
+from .losses import Batch, checked_labels, loss
 
-type Step[M] = Callable[[M, optax.OptState, Batch], tuple[M, optax.OptState, Array]]
+
+class Step[M](Protocol):
+    def __call__(
+        self, model: M, state: optax.OptState, batch: Batch, key: Array | None = None
+    ) -> tuple[M, optax.OptState, Array]: ...
 
 
 def adamw(learning_rate: float, steps: int) -> optax.GradientTransformation:
@@ -31,28 +36,34 @@ def adamw(learning_rate: float, steps: int) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
 
 
-def make_step[M: Trainable](optimizer: optax.GradientTransformation) -> Step[M]:
-    """A jitted `step(model, state, batch) -> (model, state, loss)`, which uses up the model and state it is given."""
+def make_step[M: Architecture](optimizer: optax.GradientTransformation) -> Step[M]:
+    """A jitted `step(model, state, batch, key=None) -> (model, state, loss)`, which uses up the model and state."""
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(model: M, state: optax.OptState, batch: Batch) -> tuple[M, optax.OptState, Array]:
-        value, gradients = jax.value_and_grad(loss)(model, batch)
+    def step(
+        model: M, state: optax.OptState, batch: Batch, key: Array | None = None
+    ) -> tuple[M, optax.OptState, Array]:
+        value, gradients = jax.value_and_grad(loss)(model, batch, key)
         updates, state = optimizer.update(gradients, state, model)
         return optax.apply_updates(model, updates), state, value
 
     return step
 
 
-def train[M: Trainable](
+def train[M: Architecture](
     model: M,
     batches: Iterable[Batch],
     steps: int,
     *,
     optimizer: optax.GradientTransformation | None = None,
     mesh: Mesh | None = None,
+    key: Array | None = None,
     progress: bool = True,
 ) -> tuple[M, list[float]]:
-    """Returns a trained copy of the model and the loss at each step. Rows are split over all axes of `mesh`."""
+    """Returns a trained copy of the model and the loss at each step. Rows are split over all axes of `mesh`.
+
+    With a `key`, the model's attention dropout applies, with another mask at each step.
+    """
     _check_run(model, batches, steps)
     optimizer = optimizer or adamw(3e-3, steps)
     step: Step[M] = make_step(optimizer)
@@ -64,10 +75,10 @@ def train[M: Trainable](
     with tqdm(
         itertools.islice(batches, steps), desc=model.config.implementation, total=steps, disable=not progress
     ) as bar:
-        for batch in bar:
-            batch = _checked(model.config, batch)
+        for number, batch in enumerate(bar):
+            batch, step_key = _checked(model, batch), subkey(key, number)
             with _on(mesh):
-                model, state, value = step(model, state, _split(batch, mesh) if mesh else batch)
+                model, state, value = step(model, state, _split(batch, mesh) if mesh else batch, step_key)
             losses.append(value)
             # An earlier step's loss, so that the device is not left idle while the bar is drawn.
             bar.set_postfix(loss=f"{(earlier := float(losses[-2:][0])):.3f}", refresh=False)
@@ -83,9 +94,7 @@ def _on(mesh: Mesh | None) -> contextlib.AbstractContextManager[None]:
     return jax.set_mesh(mesh) if mesh else contextlib.nullcontext()
 
 
-def _check_run(model: Trainable, batches: Iterable[Batch], steps: int) -> None:
-    if not isinstance(model, Decoder | EncoderDecoder):
-        raise ValueError(f"Training needs a decoder or an encoder-decoder, got {type(model).__name__}.")
+def _check_run(model: Architecture, batches: Iterable[Batch], steps: int) -> None:
     if model.config.param_dtype == jnp.float16:
         raise ValueError("Weights in float16 are too coarse to train. Load the model with param_dtype='float32'.")
     if steps < 1:
@@ -94,26 +103,28 @@ def _check_run(model: Trainable, batches: Iterable[Batch], steps: int) -> None:
         raise ValueError(f"{steps} steps need as many batches, got {len(batches)}. itertools.cycle repeats them.")
 
 
-def _checked(config: Config, batch: Batch) -> Batch:
+def _checked(model: Architecture, batch: Batch) -> Batch:
     """The jitted step cannot look at values. The host does, while the device is busy with the step before."""
     if any(isinstance(x, Array) and not x.is_fully_addressable for x in batch.values()):
         return batch
     batch = jax.device_get(dict(batch))
     with jax.default_device("cpu" if "cpu" in backends() else None):  # JAX_PLATFORMS=cuda leaves the CPU out.
-        for side in ("", "decoder_"):
+        for side in ("", "decoder_") if isinstance(model, EncoderDecoder) else ("",):
             ids, mask, segments = (batch.get(side + name) for name in ("input_ids", "attention_mask", "segment_ids"))
-            if ids is not None:
-                inputs.tokens_and_layout(config, ids, mask=mask, segment_ids=segments, prefix=side)
+            if ids is None:
+                raise ValueError(f"A batch needs {side}input_ids, but this one has only {', '.join(batch)}.")
+            _, layout = inputs.tokens_and_layout(model.config, ids, mask=mask, segment_ids=segments, prefix=side)
+        checked_labels(model, batch, layout)
     return {name: np.asarray(x, np.int32) for name, x in batch.items() if x is not None}
 
 
-def _check_weights(model: Trainable, steps: int) -> None:
+def _check_weights(model: Architecture, steps: int) -> None:
     if not _is_finite(model):
         raise ValueError(f"Training diverged: the weights are not finite after {steps} steps. Lower the learning rate.")
 
 
 @jax.jit
-def _is_finite(model: Trainable) -> Array:
+def _is_finite(model: Architecture) -> Array:
     return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(model)]).all()
 
 

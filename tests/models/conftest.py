@@ -43,7 +43,7 @@ def copy(tmp_path):
         folder = shutil.copytree(oracle.FOLDER / name, tmp_path / name)
         vocab = {token: i for i, token in enumerate(["<unk>", "<s>", "</s>", *string.ascii_lowercase, *" </>"])}
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], unk_token="<unk>"))
-        tokenizer.add_special_tokens(["<s>", "</s>"])
+        tokenizer.add_special_tokens(["<s>", "</s>", "<mask>"])
         tokenizer.decoder = tokenizers.decoders.Fuse()
         tokenizer.save(folder / "tokenizer.json")
         return folder

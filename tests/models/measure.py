@@ -12,7 +12,7 @@ from tests.models.helpers import difference, rms_error
 
 def row(name, model, output, expected, gradient, kernel):
     half = model.replace(dtype="bfloat16", implementation=kernel)
-    errors = [f"{rms_error(output(x), expected):.1e}" for x in (half, oracle.dense(half))]
+    errors = [f"{rms_error(output(x), expected):.1e}" for x in (half, oracle.unfused(half))]
     cells = [name, f"{difference(output(model), expected):.1e}", gradient, *errors]
     print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -14,7 +14,7 @@ from models import comparison, families, text
 from models.families.settings import Settings
 from models.hub import weights
 from models.training import losses
-from tests.models.helpers import flax_attention
+from tests.models.helpers import flax_attention, unfused_attention
 
 FOLDER = Path(__file__).parent / "fixtures"
 TINY = sorted(path.name for path in FOLDER.iterdir() if path.is_dir())
@@ -29,6 +29,10 @@ def load(name, implementation="xla", dtype="float32"):
 
 def dense(model):
     return model.replace(implementation=None, attention_fn=flax_attention)
+
+
+def unfused(model):
+    return model.replace(implementation=None, attention_fn=unfused_attention)
 
 
 def expected(name):

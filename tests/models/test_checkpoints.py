@@ -32,7 +32,8 @@ def renamed(old, new):
 
 
 def assert_same(folder):
-    model, original = models.load(folder, implementation="xla"), oracle.load(folder.name)
+    original = oracle.load(folder.name)
+    model = models.load(folder, implementation="xla").replace(source=original.source)
     assert model.config == original.config
     jax.tree.map(np.testing.assert_array_equal, model, original)
 
@@ -54,6 +55,17 @@ def assert_same(folder):
             {"scale_decoder_outputs": None, "tie_word_embeddings": False, "dense_act_fn": None, "is_gated_act": None},
         ),
         ("switch", {"encoder_sparse_step": None, "decoder_sparse_step": None}),
+        ("qwen2", {"layer_types": None, "rope_parameters": None, "rope_theta": 1e6}),
+        ("gemma2", {"layer_types": None}),
+        (
+            "gemma3",
+            {"layer_types": None, "sliding_window_pattern": 2, "rope_parameters": None, "rope_theta": 900}
+            | {"rope_local_base_freq": 40, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+        ),
+        (
+            "modernbert",
+            {"layer_types": None, "rope_parameters": None, "global_rope_theta": 900, "local_rope_theta": 40},
+        ),
     ],
 )
 def test_older_spellings_of_the_config_give_the_same_model(copy, name, changes):
@@ -66,11 +78,30 @@ def test_older_spellings_of_the_config_give_the_same_model(copy, name, changes):
         ("bert", renamed(r"LayerNorm\.weight", "LayerNorm.gamma")),
         ("gpt2", renamed(r"^transformer\.", "")),
         ("gpt2", lambda x: x | {"lm_head.weight": x["transformer.wte.weight"]}),
+        ("mpnet", renamed(r"lm_head\.bias", "lm_head.decoder.bias")),
         ("t5", renamed("^shared", "decoder.embed_tokens")),
     ],
 )
 def test_other_names_for_the_weights_give_the_same_model(copy, name, change):
     assert_same(edit_weights(copy(name), change))
+
+
+def test_null_switches_a_window_or_a_cap_off_but_leaving_it_out_does_not(copy):
+    path = copy("gemma2") / "config.json"
+    values = json.loads(path.read_text()) | {"attn_logit_softcapping": None}
+    del values["final_logit_softcapping"], values["sliding_window"]
+    path.write_text(json.dumps(values))
+    config = models.load(path.parent).config
+    assert (config.score_cap, config.logit_cap, config.sliding.reach) == (None, 30, 4095)
+    path = copy("mistral") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"sliding_window": None}))
+    assert models.load(path.parent).config.sliding is None
+
+
+def test_a_checkpoint_may_leave_out_the_head_that_its_architecture_names(copy):
+    folder = edit_weights(copy("mpnet"), lambda tensors: {k: x for k, x in tensors.items() if "lm_head" not in k})
+    with pytest.raises(ValueError, match="no head for masked tokens"):
+        models.load(folder).logits(np.zeros(32))
 
 
 def test_a_config_saved_on_windows_gives_the_same_model(copy):
@@ -82,7 +113,7 @@ def test_a_config_saved_on_windows_gives_the_same_model(copy):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"model_type": "mistral"}, "model_type='mistral'"),
+        ("llama", {"model_type": "mamba"}, "model_type='mamba'"),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         ("llama", {"rope_parameters": {"rope_type": "linear"}}, "needs a positive factor"),
         ("llama", {"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "full_attention"),
@@ -107,6 +138,18 @@ def test_a_config_saved_on_windows_gives_the_same_model(copy):
         ("gpt2", {"n_layer": 4}, r"lacks weights h\.3\.attn\.c_attn\.bias"),
         ("gpt2", {"tie_word_embeddings": False}, r"lacks weights lm_head\.weight"),
         ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual_connection_post_layernorm"),
+        ("mistral", {"sliding_window": 0}, "sliding_window must be at least 1"),
+        ("qwen3", {"use_sliding_window": False}, "layer 1 is sliding_attention, but no sliding_window is in use"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "for each of 2 layers"),
+        ("gemma2", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ("gemma2", {"attn_logit_softcapping": 0}, "score_cap must be positive"),
+        ("gemma2", {"attention_dropout": 1}, "attention_dropout must be"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5}}, "rope_theta=5"),
+        ("modernbert", {"global_attn_every_n_layers": 0}, "global_attn_every_n_layers must be at least 1"),
+        ("modernbert", {"classifier_pooling": "max"}, "pooling 'max'"),
+        ("mpnet", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets"),
         ("switch", {"router_dtype": "bfloat16"}, "router_dtype"),
     ],
 )

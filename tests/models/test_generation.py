@@ -17,10 +17,15 @@ SEARCHES = {"greedy": {}, "beams": {"num_beams": 5}, "short beams": {"num_beams"
 @pytest.mark.parametrize(
     ("name", "kind", "left"),
     [
-        ("llama", "greedy", False),
-        ("bigcode", "beams", True),
-        ("bloom", "short beams", True),
-        ("switch", "beams", False),
+        pytest.param("llama", "greedy", False, marks=pytest.mark.slow),
+        pytest.param("bigcode", "beams", True, marks=pytest.mark.slow),
+        pytest.param("bloom", "short beams", True, marks=pytest.mark.slow),
+        pytest.param("switch", "beams", False, marks=pytest.mark.slow),
+        ("gemma3", "beams", True),
+        pytest.param("mistral", "greedy", False, marks=pytest.mark.slow),
+        pytest.param("qwen2", "greedy", True, marks=pytest.mark.slow),
+        pytest.param("qwen3", "short beams", False, marks=pytest.mark.slow),
+        pytest.param("gemma2", "greedy", True, marks=pytest.mark.slow),
     ],
 )
 def test_a_padded_batch_generates_what_the_oracle_does(name, kind, left):
@@ -62,7 +67,7 @@ def test_capacity_is_rounded_up_and_overflow_is_an_error_under_jit_too():
     [(1, None, 1, [2, 4, 1, 3]), (0.5, None, 1, [4, 16, 1, 9]), (1, 3, 1, [2, 4, 0, 3]), (1, None, 0.6, [0, 4, 0, 3])],
 )
 def test_sampling_draws_from_the_distribution_asked_for(temperature, top_k, top_p, weights):
-    plan = search.Search(
+    plan = search.Search.checked(
         steps=1, end_tokens=(), beams=1, length_penalty=1.0, temperature=temperature, top_k=top_k, top_p=top_p
     )
     tokens = jax.jit(plan.choose)(np.log(np.tile([2.0, 4, 1, 3], (20_000, 1))), jax.random.key(0))
@@ -118,3 +123,27 @@ def test_extreme_search_settings_reach_their_limits():
 def test_another_models_cache_is_refused():
     with pytest.raises(ValueError, match="this model needs"):
         new_model(layers=1).extend(new_model().init_cache(1, 8), [[1]])
+
+
+def test_a_new_prompt_length_or_temperature_compiles_nothing(caplog):
+    model, key = new_model(layers=1, implementation="reference"), jax.random.key(0)
+    sample = functools.partial(models.generate, model, max_new_tokens=3, key=key)
+    sample([[1, 2, 3]], temperature=0.7, top_p=0.9)
+    with jax.log_compiles():
+        for length, temperature, top_p in [(1, 1, 0.5), (17, 0.2, 0.95), (32, 3.0, 0.9)]:
+            sample([[1] * length], temperature=temperature, top_p=top_p)
+        assert "Compiling" not in caplog.text
+        sample([[1] * 33], temperature=0.7, top_p=0.9)
+        assert "Compiling" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("lengths", "groups"),
+    [
+        ([5, 900, *[7] * 3], [[1], [0, 2, 3, 4]]),
+        ([5, 90, 7, 30], [[0, 1, 2, 3]]),
+        ([4000, 3000, 900, 800, 9, 8], [[0, 1], [2, 3], [4, 5]]),
+    ],
+)
+def test_prompts_are_run_apart_only_where_padding_them_would_be_costly(lengths, groups):
+    assert text.by_length([[1] * length for length in lengths]) == groups

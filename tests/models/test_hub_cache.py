@@ -83,3 +83,15 @@ def test_a_gated_repository_says_to_log_in(cached, monkeypatch, call):
     monkeypatch.setattr(huggingface_hub, call, refuse)
     with pytest.raises(OSError, match=r"^[^\n]*gated repo\. Access is restricted\. Please log in\.$"):
         models.load(NAME)
+
+
+def test_a_revision_gives_its_own_weights_tokenizer_and_recipe(cached, copy):
+    cached("gpt2", {})
+    cached("bert", OPTIONAL, commit="b" * 40, ref="older")
+    assert isinstance(models.load(NAME, revision="b" * 40), models.Encoder)
+    assert models.Retriever.load(NAME, revision="older").recipe.max_tokens == 8
+    assert isinstance(models.load(NAME), models.Decoder)
+    with pytest.raises(OSError, match="cannot be fetched"):
+        models.load(NAME, revision="never")
+    with pytest.raises(ValueError, match="is a folder, which has no revisions"):
+        models.load(copy("gpt2"), revision="older")

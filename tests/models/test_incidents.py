@@ -143,7 +143,7 @@ def with_biases(results):
     }
 
 
-@pytest.mark.parametrize("name", ["t5", "switch"])
+@pytest.mark.parametrize("name", ["t5", pytest.param("switch", marks=pytest.mark.slow)])
 def test_t5s_bias_and_its_gradient_match_at_odd_lengths(runtime, name):
     batch = oracle.packed(oracle.documents(name))
     assert all(x.shape[1] % 2 for x in batch.values())
@@ -151,6 +151,7 @@ def test_t5s_bias_and_its_gradient_match_at_odd_lengths(runtime, name):
     check(oracle.load(name, **runtime), lambda model: with_biases(outputs_and_gradients(model, batch)), expected)
 
 
+@pytest.mark.slow
 def test_a_bias_from_a_learned_network_and_its_gradient_match_at_odd_lengths(runtime):
     model, batch = new_model(**SMALL, positions="fire", **runtime), oracle.packed(oracle.documents("llama"))
     compute = lambda model: with_biases(outputs_and_gradients(model, batch))

@@ -2,6 +2,7 @@ import json
 import re
 import runpy
 
+import jax
 import numpy as np
 import pytest
 
@@ -115,6 +116,11 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
         ("train --against fastest", b"", "fastest"),
         ("train --model {bert}", b"", "trains decoders"),
         ("train --model {gpt2}", b"", "positions for 32 tokens"),
+        ("train --output {gpt2}", b"", "which no save wrote"),
+        ("train --output {file}/inside", b"", "a.txt is a file"),
+        ("train --revision main", b"", "needs --model"),
+        ("generate {gpt2} text --chat", b"", "has no chat template"),
+        ("generate {gpt2} text --system terse", b"", "needs --chat"),
         ("embed {gpt2} text", b"", "need an encoder"),
         ("embed {bert}", b"", "No text was given"),
         ("embed {file}/gone text", b"", "is not a folder"),
@@ -129,3 +135,37 @@ def test_a_mistake_is_one_line_that_names_its_cause(tmp_path, copy, capsys, comm
     assert main([word.format(**paths) for word in command.split()]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.slow
+def test_one_long_line_pads_no_other_and_the_order_is_kept(copy, capsys, monkeypatch):
+    folder, prompts, shapes = copy("mistral"), ["abc", "long " * 120, "de", "f"], []
+
+    def recording(model, input_ids, *arguments, **options):
+        shapes.append(input_ids.shape)
+        return models.generate(model, input_ids, *arguments, **options)
+
+    monkeypatch.setattr("models.commands.generate.generate", recording)
+    command = ["generate", folder, "--max-new-tokens=3", *FLOAT32]
+    together = printed(capsys, *command, *prompts)
+    assert shapes == [(1, 600), (3, 3)]
+    assert together == "".join(printed(capsys, *command, prompt) for prompt in prompts)
+
+
+@pytest.mark.slow
+def test_train_saves_a_new_model_with_a_tokenizer_that_generate_can_use(tmp_path, capsys):
+    (path := tmp_path / "a.txt").write_text("é and so on, " * 40, encoding="utf-8")
+    printed(capsys, *SMALL_RUN, path, "--steps=60", "--learning-rate=1e-2", "--output", tmp_path / "out", *FLOAT32)
+    assert models.Tokenizer(tmp_path / "out").encode(["é<s>"]) == [text.byte_tokens("é<s>")]
+    assert printed(capsys, "generate", tmp_path / "out", "é and", "--max-new-tokens=10", *FLOAT32) == "é and so on, é\n"
+
+
+@pytest.mark.slow
+def test_train_teaches_an_encoder_masked_tokens(copy, capsys):
+    (path := (folder := copy("modernbert")) / "a.txt").write_text("ab" * 16 + "\n\n", encoding="utf-8")
+    command = [*SMALL_RUN, path, "--model", folder, "--steps=30", "--batch=8", "--learning-rate=1e-2", *FLOAT32]
+    printed(capsys, *command, "--output", folder.parent / "out")
+    model, tokenizer = models.load(folder.parent / "out"), models.Tokenizer(folder.parent / "out", special_tokens=True)
+    [a_and_b] = tokenizer.encode(["ab"])
+    logits = model.logits(model(tokenizer.encode(["abab<mask>bab"])))
+    assert jax.nn.softmax(logits[0, 4])[np.array(a_and_b)].sum() > 0.8

@@ -39,6 +39,7 @@ def test_a_mask_and_segments_both_apply_and_padding_may_hold_any_id():
         ("roberta", {"input_ids": [[3] * 31]}, "positions for 30 tokens, but a document needs 31"),
         ("roberta", {"token_type_ids": [[0, 1, 1]]}, "token_type_ids must be from 0 to 0"),
         ("bloom", {"segment_ids": [[0, 1, 0]]}, "alibi bias needs each document's tokens side by side"),
+        ("mistral", {"segment_ids": [[0, 1, 0]]}, "sliding window needs each document's tokens side by side"),
         ("t5", {"decoder_input_ids": [[0]], "segment_ids": [[0, 0, 1]]}, "decoder_segment_ids together"),
     ],
 )

@@ -45,3 +45,24 @@ def test_tokens_logits_and_greedy_text_match(name):
     check_output(model, name)
     if model.config.layers < 12:  # A deep model takes long to compile, and shows nothing more.
         assert models.generate(model, **text.pad(prompts, left=True), max_new_tokens=6).tolist() == values["greedy"]
+
+
+@pytest.mark.parametrize("name", ["answerdotai/ModernBERT-base", "sentence-transformers/all-mpnet-base-v2"])
+def test_a_text_longer_than_the_window_has_the_oracles_hidden_states_and_embedding(name):
+    retriever, values = models.Retriever.load(name, implementation="xla"), oracle.REAL[name]
+    assert retriever.tokenizer.encode(values["texts"]) == values["documents"]["input_ids"]
+    assert len(values["documents"]["input_ids"][0]) > 129
+    check_output(retriever.model, name)
+    assert difference(retriever.embed(values["texts"])[:, values["columns"]], values["embeddings"]) < oracle.TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_chat_model_answers_a_question_as_the_oracle_does(name, capsys):
+    chat = oracle.REAL[name]["chat"]
+    assert models.Tokenizer(name).encode_chat(chat["messages"]) == chat["tokens"]
+    assert (
+        main(["generate", name, chat["messages"][0]["content"], "--chat", "--max-new-tokens=12", "--dtype=float32"])
+        == 0
+    )
+    assert capsys.readouterr().out == chat["answer"] + "\n"
+    assert "Paris" in chat["answer"]

@@ -1,11 +1,13 @@
 """Writes `fixtures/` from PyTorch transformers, in float32 with eager attention.
 
-Run it as a script where torch and transformers are installed. The tests need neither.
+Run it as a script where torch and transformers are installed, with the names to write or none for all. The tests need
+neither.
 Every document runs alone, so that no padding or packing of the oracle's can hide a mistake of ours.
 """
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import torch
@@ -26,6 +28,16 @@ GPT = {"n_embd": 32, "n_inner": 24, "n_layer": 3, "n_head": 2, "n_positions": 32
 T5 = {"d_model": 24, "d_kv": 16, "d_ff": 24, "num_layers": 3, "num_decoder_layers": 3, "num_heads": 2}
 T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12, "decoder_start_token_id": 0}
 SWITCH = {"num_experts": 3, "expert_capacity": 3, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+# Two layers, one of them with a window that is shorter than every document.
+SMALL = LLAMA | {"num_hidden_layers": 2, "sliding_window": 5}
+QWEN = SMALL | {"use_sliding_window": True, "max_window_layers": 1, "rope_theta": 1e6}
+GEMMA = SMALL | {"query_pre_attn_scalar": 64}
+GEMMA3 = {"sliding_window_pattern": 2, "rope_theta": 900.0, "rope_local_base_freq": 40.0}
+GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+SMALL_BERT = BERT | {"num_hidden_layers": 2}
+MODERNBERT = SMALL_BERT | {"local_attention": 6, "global_rope_theta": 900.0, "local_rope_theta": 40.0}
+MODERNBERT |= {"pad_token_id": 0, "bos_token_id": 1, "cls_token_id": 1, "sep_token_id": 2}
+BIASES = dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias", "classifier_bias"], True)
 
 TINY = {
     "bert": ("BertForSequenceClassification", BERT | {"num_labels": 1}),
@@ -39,12 +51,28 @@ TINY = {
     "t5": ("T5ForConditionalGeneration", T5),
     "t5-gated": ("T5ForConditionalGeneration", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "switch": ("SwitchTransformersForConditionalGeneration", T5 | SWITCH | {"router_bias": True}),
+    "mistral": ("MistralForCausalLM", SMALL),
+    "qwen2": ("Qwen2ForCausalLM", QWEN | {"tie_word_embeddings": True}),
+    "qwen3": ("Qwen3ForCausalLM", QWEN),
+    "gemma2": ("Gemma2ForCausalLM", GEMMA | {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 6.0}),
+    "gemma3": ("Gemma3ForCausalLM", GEMMA | GEMMA3),
+    "mpnet": ("MPNetForMaskedLM", SMALL_BERT),
+    "modernbert": ("ModernBertForMaskedLM", MODERNBERT),
+    "modernbert-classes": (
+        "ModernBertForSequenceClassification",
+        MODERNBERT | BIASES | {"num_labels": 3, "classifier_pooling": "mean"},
+    ),
+    "bert-untied": ("BertForMaskedLM", BERT | {"num_hidden_layers": 1, "tie_word_embeddings": False}),
 }
+LABELLED = ["qwen3", "t5", "roberta", "mpnet", "modernbert", "modernbert-classes", "bert-untied"]
 
 SENTENCES = ["A cat sleeps on the sofa.", "A kitten is taking a nap on the couch.", "Interest rates rose again."]
 PASSAGES = ["Paris is known for its museums.", "Berlin has about 3.7 million inhabitants.", "Berlin is in Germany."]
 PROMPTS = ["The capital of France is", "Once upon a time, there was a little"]
 TASKS = ["translate English to German: The house is wonderful.", "translate English to French: Thank you."]
+# Longer than ModernBERT's window, and than the distances that MPNet tells apart.
+LONG = [" ".join(3 * [*SENTENCES, *PASSAGES]), SENTENCES[0]]
+CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 REAL = {
     "sentence-transformers/all-MiniLM-L6-v2": SENTENCES,
     "cross-encoder/ms-marco-MiniLM-L6-v2": [("How many people live in Berlin?", passage) for passage in PASSAGES],
@@ -54,6 +82,8 @@ REAL = {
     "distilbert/distilgpt2": PROMPTS,
     "google-t5/t5-small": TASKS,
     "google/flan-t5-small": TASKS,
+    "answerdotai/ModernBERT-base": LONG,
+    "sentence-transformers/all-mpnet-base-v2": LONG,
 }
 
 
@@ -75,6 +105,10 @@ def randomise(model, seed):
         else:
             unscaled_query = name.endswith(".q.weight")
             weight.data.normal_(0, 0.08 if unscaled_query else 0.26)
+    if model.config.model_type == "qwen2":  # As in the real one, keys have a huge bias where they turn slowest.
+        for layer in model.model.layers:
+            layer.self_attn.k_proj.bias.data.view(-1, 2, 8)[..., 5:].normal_(0, 16)
+            layer.self_attn.v_proj.bias.data.normal_(0, 2)
     return model.bfloat16().float().eval()
 
 
@@ -110,17 +144,23 @@ def forward(model, call):
     """The output that ours returns, each block's output, and a head's scores."""
     states = []
     blocks = [
-        x for x in model.modules() if type(x).__name__.endswith(("Block", "DecoderLayer", "ertLayer", "ertaLayer"))
+        x
+        for x in model.modules()
+        if type(x).__name__.endswith(("Block", "coderLayer", "ertLayer", "ertaLayer", "NetLayer"))
     ]
     hooks = [
         x.register_forward_hook(lambda _, __, y: states.append((y[0] if type(y) is tuple else y)[0])) for x in blocks
     ]
+    hidden = []
+    hooks.append(model.base_model.register_forward_hook(lambda _, __, y: hidden.append(y[0][0])))
     logits = model(**call)[0][0]
     for hook in hooks:
         hook.remove()
-    result = {"output": logits if model.can_generate() else states[-1]}
+    result = {"output": logits if model.can_generate() else hidden[0]}
     if type(model).__name__.endswith("Classification"):
         result["scores"] = logits
+    if type(model).__name__.endswith("MaskedLM"):
+        result["token logits"] = logits
     return result | {f"block {i}": x for i, x in enumerate(states)}
 
 
@@ -131,6 +171,21 @@ def objective(model, calls, results):
         return (hidden * torch.arange(hidden.numel()).cos().view_as(hidden)).sum()
     labels = torch.cat([call.get("decoder_input_ids", call["input_ids"])[0, 1:] for call in calls])
     return torch.nn.functional.cross_entropy(torch.cat([result["output"][:-1] for result in results]), labels)
+
+
+def labelled_loss(model, calls):
+    """transformers' own loss over a third of the tokens, or over a class for each document."""
+    losses, counts, labels = [], [], []
+    for i, call in enumerate(calls):
+        tokens = call.get("decoder_input_ids", call["input_ids"])
+        if type(model).__name__.endswith("Classification"):
+            label = torch.tensor([i])
+        else:
+            label = torch.where(torch.arange(tokens.shape[1]) % 3 == 2, tokens.flip(1), -100)
+        losses.append(model(**call, labels=label).loss)
+        counts.append((label >= 0).sum())
+        labels.append(label.ravel())
+    return {"labelled loss": sum(map(torch.mul, losses, counts)) / sum(counts), "labels": torch.cat(labels)}
 
 
 def generate(model, call, **search):
@@ -175,6 +230,7 @@ def write_expected(name):
     value.backward()
     expected = {key: torch.cat([result[key] for result in results]) for key in results[0]} | {"objective": value}
     expected |= searches(model, calls) if model.can_generate() else {}
+    expected |= labelled_loss(model, calls) if name in LABELLED else {}
     save_file({key: x.detach() for key, x in expected.items()}, FOLDER / name / "expected.safetensors")
     gradients = {key: torch.zeros_like(x) if x.grad is None else x.grad for key, x in model.named_parameters()}
     save_file(gradients, FOLDER / name / "gradients.safetensors")
@@ -200,6 +256,14 @@ def real_values(name, texts):
     values = {"texts": texts}
     if model.can_generate():
         values["greedy"] = [generate(model, call) for call in calls]
+    if tokenizer.chat_template:
+        chat = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        answer = [token for token in generate(model, {"input_ids": chat}, max_new_tokens=12) if token >= 0]
+        values["chat"] = {
+            "messages": CHAT,
+            "tokens": chat[0],
+            "answer": tokenizer.decode(answer, skip_special_tokens=True),
+        }
     if model.config.is_encoder_decoder:
         for call, tokens in zip(calls, values["greedy"], strict=True):
             call["decoder_input_ids"] = torch.tensor([[0, *(token for token in tokens if token >= 0)]])
@@ -215,17 +279,28 @@ def real_values(name, texts):
     return values
 
 
-def main():
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    for name, (architecture, settings) in TINY.items():
-        write_checkpoint(name, architecture, settings)
-        write_expected(name)
-    lines = [
-        f"{json.dumps(name)}: {json.dumps(real_values(name, texts), default=torch.Tensor.tolist)}"
-        for name, texts in REAL.items()
-    ]
+@torch.no_grad()
+def write_saved_logits():
+    """What transformers makes of the folder that `python -m models train --output` once saved."""
+    folder, text = FOLDER.parent / "saved/release-0.1", "The `if` statement</s> é"
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")["input_ids"]
+    save_file({"tokens": tokens, "logits": load(folder)(tokens).logits[:, -4:].clone()}, f"{folder}.safetensors")
+
+
+def main(names):
+    real = json.loads((FOLDER / "real.json").read_text())
+    for name in names or [*TINY, *REAL, "saved"]:
+        if name in TINY:
+            shutil.rmtree(FOLDER / name, ignore_errors=True)
+            write_checkpoint(name, *TINY[name])
+            write_expected(name)
+        elif name == "saved":
+            write_saved_logits()
+        else:
+            real[name] = real_values(name, REAL[name])
+    lines = [f"{json.dumps(name)}: {json.dumps(values, default=torch.Tensor.tolist)}" for name, values in real.items()]
     (FOLDER / "real.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])
