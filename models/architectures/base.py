@@ -85,9 +85,9 @@ class LanguageModel(Model):
     def next_logits(self, run: Run) -> Array:
         return self.logits(jnp.take_along_axis(run.hidden, run.layout.last[:, None, None], axis=1)[:, 0])
 
-    def init_cache(self, rows: int, capacity: int) -> Cache:
-        """An empty cache with room for at least `capacity` tokens in each row."""
-        return Cache.empty(self.config, layers=len(self.decoder.blocks), rows=rows, capacity=capacity)
+    def init_cache(self, rows: int, capacity: int, dtype: DTypeLike | None = None) -> Cache:
+        """An empty cache with room for at least `capacity` tokens in each row. `dtype` may be int8 or float8_e4m3fn."""
+        return Cache.empty(self.config, layers=len(self.decoder.blocks), rows=rows, capacity=capacity, dtype=dtype)
 
     def extend(
         self,

@@ -9,6 +9,7 @@ from ..architectures import Architecture, Decoder
 from ..generation import generate
 from ..hub.loading import load
 from ..hub.tokenizer import Tokenizer
+from ..layers.cache import EIGHT_BITS
 from . import options
 
 
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-k", type=options.positive)
     parser.add_argument("--top-p", type=float, default=1.0)
     parser.add_argument("--seed", type=options.seed, default=0)
+    parser.add_argument("--cache-dtype", choices=EIGHT_BITS, help="keep keys and values in eight bits")
     parser.add_argument("--no-cache", dest="use_cache", action="store_false", help="run all tokens at every step")
     parser.add_argument(
         "--special-tokens", action="store_true", help="read <|im_start|> and the like as control tokens"
@@ -48,7 +50,16 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _new_tokens(model: Architecture, documents: list[list[int]], arguments: argparse.Namespace) -> list[list[int]]:
-    names = ["max_new_tokens", "num_beams", "length_penalty", "temperature", "top_k", "top_p", "use_cache"]
+    names = [
+        "max_new_tokens",
+        "num_beams",
+        "length_penalty",
+        "temperature",
+        "top_k",
+        "top_p",
+        "use_cache",
+        "cache_dtype",
+    ]
     search = {name: getattr(arguments, name) for name in names}
     rows: dict[int, list[int]] = {}
     key = jax.random.key(arguments.seed)

@@ -6,6 +6,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from ..architectures.base import LanguageModel
 from ..layers.cache import Cache
@@ -20,9 +21,16 @@ class Cached:
 
     @classmethod
     def start(
-        cls, model: LanguageModel, memory: Memory | None, tokens: Array, real: Array, room: int
+        cls,
+        model: LanguageModel,
+        memory: Memory | None,
+        tokens: Array,
+        real: Array,
+        *,
+        room: int,
+        dtype: DTypeLike | None,
     ) -> tuple[Array, Self]:
-        logits, cache = model.extend(model.init_cache(len(tokens), tokens.shape[1] + room), tokens, real, memory)
+        logits, cache = model.extend(model.init_cache(len(tokens), tokens.shape[1] + room, dtype), tokens, real, memory)
         return logits, cls(cache)
 
     def advance(self, model: LanguageModel, memory: Memory | None, token: Array) -> tuple[Array, Self]:
@@ -40,7 +48,7 @@ class Recomputed:
 
     @classmethod
     def start(
-        cls, model: LanguageModel, memory: Memory | None, tokens: Array, real: Array, room: int
+        cls, model: LanguageModel, memory: Memory | None, tokens: Array, real: Array, *, room: int
     ) -> tuple[Array, Self]:
         spare = (0, 0), (0, room)
         return cls(tokens=jnp.pad(tokens, spare), real=jnp.pad(real, spare))._predict(model, memory)

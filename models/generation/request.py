@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from ..architectures import Architecture, Decoder, EncoderDecoder, inputs
 from ..layers.layout import Layout
@@ -31,11 +31,12 @@ def generate(
     key: Array | None = None,
     end_tokens: int | Sequence[int] | None = None,
     use_cache: bool = True,
+    cache_dtype: DTypeLike | None = None,
 ) -> Array:
     """The new tokens, `[B, max_new_tokens]`, with -1 after a row's end token.
 
     The search is greedy, unless `num_beams` is above 1, or `temperature` is above 0 and samples with `key`.
-    Beams are ranked by their log-probability over `length ** length_penalty`.
+    Beams are ranked by their log-probability over `length ** length_penalty`. `cache_dtype` is that of `init_cache`.
     """
     if not isinstance(model, Decoder | EncoderDecoder):
         raise ValueError(f"Generation needs a decoder or an encoder-decoder, got {type(model).__name__}.")
@@ -52,6 +53,8 @@ def generate(
     )
     if temperature and key is None:
         raise ValueError("Sampling needs a key, such as jax.random.key(0).")
+    if cache_dtype is not None and not use_cache:
+        raise ValueError("cache_dtype needs a cache, but use_cache is off.")
     if num_beams > config.vocab_size:
         raise ValueError(f"num_beams must be at most the {config.vocab_size} tokens there are, got {num_beams}.")
     ids, mask = _padded(input_ids, attention_mask)
@@ -59,7 +62,7 @@ def generate(
     _check_prompts(layout)
     inputs.check_positions(config, layout.positions + (max_new_tokens - 1))
     key = jax.random.key(0) if key is None else key
-    new, finite = _generate(model, tokens, layout.real, key, plan=plan, kind=Cached if use_cache else Recomputed)
+    new, finite = _generate(model, tokens, layout.real, key, plan=plan, use_cache=use_cache, cache_dtype=cache_dtype)
     check_even_under_jit(_check_finite, finite, is_wrong=~finite)
     return new
 
@@ -89,7 +92,7 @@ def _check_prompts(layout: Layout) -> None:
         raise ValueError(f"Every prompt needs a token, but row {empty[0]} is all padding.")
 
 
-@functools.partial(jax.jit, static_argnames="kind")
+@functools.partial(jax.jit, static_argnames=("use_cache", "cache_dtype"))
 def _generate(
     model: Decoder | EncoderDecoder,
     tokens: Array,
@@ -97,14 +100,16 @@ def _generate(
     key: Array,
     *,
     plan: Search,
-    kind: type[Cached | Recomputed],
+    use_cache: bool,
+    cache_dtype: DTypeLike | None,
 ) -> tuple[Array, Array]:
     """The new tokens, and whether all logits were finite: a search makes ordinary tokens of NaN."""
     memory = None
     if isinstance(model, EncoderDecoder):
         memory = model.encode(tokens, real)
         tokens, real = jnp.full_like(tokens[:, :1], model.config.start_token), jnp.ones_like(real[:, :1])
-    logits, prefix = kind.start(model, memory, tokens, real, plan.steps - 1)
+    start = functools.partial(Cached.start, dtype=cache_dtype) if use_cache else Recomputed.start
+    logits, prefix = start(model, memory, tokens, real, room=plan.steps - 1)
     memory_of_beams = beams.repeat(memory, plan.beams)
 
     def advance(state: tuple[Prefix, Array], token: Array) -> tuple[Array, tuple[Prefix, Array]]:

@@ -10,7 +10,7 @@ from jax import Array
 
 from ..config import Config
 from . import parts
-from .cache import LayerCache
+from .cache import LayerCache, Stored
 from .layout import Layout
 from .positions import Bias, rotate
 
@@ -64,7 +64,7 @@ class Attention(nnx.Module):
         return norm(heads).astype(x.dtype) if norm else heads
 
     def attend(
-        self, query: Array, key: Array, value: Array, *, dropout_key: Array | None, **options: Unpack[Options]
+        self, query: Array, key: Stored, value: Stored, *, dropout_key: Array | None, **options: Unpack[Options]
     ) -> Array:
         config = self.config
         given = {**options, "scale": self.scale, "logits_soft_cap": config.score_cap}

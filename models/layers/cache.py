@@ -7,20 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_attn import Quantized
 
 from ..config import Config
 from ..tracing import check_even_under_jit
 from .layout import Layout
 
 KEY_TILE = 128  # The kernels' widest tile of keys. A cache of whole tiles is read where it lies.
+EIGHT_BITS = {"int8": 127, "float8_e4m3fn": 448}  # With the greatest value of each.
+
+type Stored = Array | Quantized
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class View:
     """What new tokens attend to."""
 
-    key: Array
-    value: Array
+    key: Stored
+    value: Stored
     lengths: Array  # [B]: the slots in use.
     offset: Array | None  # [B]: the slot that lines up with the first query. None: slots have no order, and all count.
 
@@ -28,8 +34,8 @@ class View:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerCache:
-    key: Array  # [B, slots, K, D]
-    value: Array
+    key: Stored  # [B, slots, K, D]
+    value: Stored
     routed: Array  # [B, experts]: how many tokens have chosen each.
     # A sliding layer keeps only this many tokens, each in the slot `position % window`.
     window: int | None = dataclasses.field(metadata={"static": True})
@@ -60,7 +66,9 @@ class LayerCache:
         def write(stored: Array, new: Array) -> Array:
             return stored.at[_rows(slots), jnp.where(where, slots, stored.shape[1])].set(new, mode="drop")
 
-        return dataclasses.replace(self, key=write(self.key, key), value=write(self.value, value))
+        new = _encoded(key, like=self.key), _encoded(value, like=self.value)
+        keys, values = jax.tree.map(write, (self.key, self.value), new)
+        return dataclasses.replace(self, key=keys, value=values)
 
 
 @jax.tree_util.register_dataclass
@@ -71,14 +79,14 @@ class Cache:
     capacity: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, config: Config, *, layers: int, rows: int, capacity: int) -> Self:
+    def empty(cls, config: Config, *, layers: int, rows: int, capacity: int, dtype: DTypeLike | None = None) -> Self:
         if rows < 1 or capacity < 1:
             raise ValueError(f"A cache needs at least one row and one slot, got {rows} rows of capacity {capacity}.")
         capacity, experts = _whole_tiles(capacity), config.experts.count if config.experts else 0
 
         def layer(window: int | None) -> LayerCache:
             shape = (rows, _whole_tiles(window or capacity), config.key_heads, config.head_size)
-            key, value = jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype)
+            key, value = _zeros(shape, config, dtype), _zeros(shape, config, dtype)
             return LayerCache(key=key, value=value, routed=jnp.zeros((rows, experts), jnp.int32), window=window)
 
         caches = tuple(map(layer, _windows(config, layers, capacity)))
@@ -86,8 +94,10 @@ class Cache:
 
     def check_suits(self, config: Config, layers: int) -> None:
         key = self.layers[0].key
-        has = len(self.layers), *key.shape[2:], key.dtype.name
-        if has != (needs := (layers, config.key_heads, config.head_size, jnp.dtype(config.dtype).name)):
+        dtype = jnp.dtype(config.dtype).name
+        shape, stands_for = (np.shape(key.values), dtype) if isinstance(key, Quantized) else (key.shape, key.dtype.name)
+        has = len(self.layers), *shape[2:], stands_for
+        if has != (needs := (layers, config.key_heads, config.head_size, dtype)):
             raise ValueError(f"The cache has (layers, key heads, head size, dtype) = {has}; this model needs {needs}.")
         if (kept := [layer.window for layer in self.layers]) != (windows := _windows(config, layers, self.capacity)):
             raise ValueError(f"The cache's layers have the windows {kept}; this model needs {windows}.")
@@ -100,6 +110,26 @@ class Cache:
         placed, lengths = _after(self.lengths, layout)
         _check_room(lengths, self.capacity)
         return placed
+
+
+def _zeros(shape: tuple[int, ...], config: Config, dtype: DTypeLike | None) -> Stored:
+    if dtype is None or jnp.dtype(dtype) == config.dtype:
+        return jnp.zeros(shape, config.dtype)
+    if jnp.dtype(dtype).name not in EIGHT_BITS:
+        raise ValueError(
+            f"A cache holds {', '.join(EIGHT_BITS)} or the model's {config.dtype}, got {jnp.dtype(dtype)}."
+        )
+    return Quantized(values=jnp.zeros(shape, dtype), scales=jnp.zeros((*shape[:-1], 1), jnp.float32))
+
+
+def _encoded(x: Array, *, like: Stored) -> Stored:
+    """In eight bits each head of each token has a scale of its own, so no token's rounding depends on another."""
+    if not isinstance(like, Quantized):
+        return x
+    dtype, x = jnp.result_type(like.values), x.astype(jnp.float32)
+    scales = abs(x).max(-1, keepdims=True) / EIGHT_BITS[dtype.name]
+    values = x / jnp.where(scales > 0, scales, 1)
+    return Quantized(values=(jnp.round(values) if dtype == jnp.int8 else values).astype(dtype), scales=scales)
 
 
 def _rows(like: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Sliding layers' caches, against the same model run without one."""
+"""Sliding and 8-bit caches, against the same model run without one."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import pytest
 import models
 from models import text
 from tests.models import oracle
-from tests.models.helpers import difference, new_model, rms_error
+from tests.models.helpers import difference, new_model, rms_error, unfused_attention
 
 # For each step, the tokens that each of three rows gets: a prefill that is longer than the window in one row, single
 # tokens across the wrap, a step that leaves a row out, and several tokens at once.
@@ -80,3 +80,49 @@ def test_a_rejected_draft_leaves_no_trace_in_the_cache_that_it_extended():
     _, cache = model.extend(cache, draft, [[1, 1, 0, 0, 0, 0, 0]])
     logits, _ = model.extend(cache, [row[9:16]], all_logits=True)
     assert difference(logits[0], expected[9:16]) < oracle.TOLERANCE
+
+
+def on_rounded_keys_and_values(model, dtype):
+    """Unfused attention over what an 8-bit cache should stand for."""
+    info = jnp.iinfo if dtype == "int8" else jnp.finfo
+
+    def rounded(x):
+        unit = abs(x).max(-1, keepdims=True).astype(jnp.float32) / float(info(dtype).max)
+        return ((jnp.rint(x / unit) if dtype == "int8" else (x / unit).astype(dtype)).astype(unit.dtype) * unit).astype(
+            x.dtype
+        )
+
+    def attention(query, key, value, **options):
+        return unfused_attention(query, rounded(key), rounded(value), **options)
+
+    return model.replace(implementation=None, attention_fn=attention)
+
+
+@pytest.mark.parametrize("dtype", ["int8", pytest.param("float8_e4m3fn", marks=pytest.mark.slow)])
+def test_an_8_bit_cache_loses_no_more_than_rounding_its_keys_and_values_does(implementation, dtype):
+    model = oracle.load("qwen3", implementation, "float32" if implementation == "xla" else "bfloat16")
+    documents, cache = oracle.documents("qwen3"), model.init_cache(3, 21, dtype)
+    assert all(x.values.dtype == dtype for layer in cache.layers for x in (layer.key, layer.value))
+    steps = [(9, 1, 4), (1, 1, 1), (1, 0, 1), (1, 1, 1), (9, 4, 6)]
+    logits = in_steps(model, documents["input_ids"], steps, poisoned(cache))
+    rounded = oracle.output(on_rounded_keys_and_values(model, dtype), oracle.packed(documents))
+    exact = oracle.expected("qwen3")["output"]
+    assert rms_error(logits, exact) < 1.5 * rms_error(rounded, exact) < (0.03 if dtype == "int8" else 0.1)
+    if implementation == "xla":  # A value that falls between two steps may round either way.
+        assert rms_error(logits, rounded) < 0.1 * rms_error(rounded, exact)
+
+
+@pytest.mark.slow
+def test_beam_search_keeps_an_8_bit_cache():
+    prompts, expected = text.pad(oracle.documents("qwen3")["input_ids"]), oracle.expected("qwen3")["three-step beams"]
+    found = models.generate(
+        oracle.load("qwen3"), **prompts, max_new_tokens=3, num_beams=5, end_tokens=(), cache_dtype="int8"
+    )
+    assert found.tolist() == expected.tolist()
+
+
+def test_a_cache_of_another_dtype_is_refused():
+    with pytest.raises(ValueError, match="A cache holds int8, float8_e4m3fn or the model's float32, got uint8"):
+        oracle.load("qwen3").init_cache(1, 8, "uint8")
+    with pytest.raises(ValueError, match="cache_dtype needs a cache"):
+        models.generate(oracle.load("qwen3"), [[1]], max_new_tokens=1, use_cache=False, cache_dtype="int8")

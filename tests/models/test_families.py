@@ -48,7 +48,7 @@ def by_part(output, gradients):
     return parts | {"output": output, "all gradients": gradients} | ({"bias": stack.bias} if stack.bias else {})
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3", "gemma2", "gemma3", "modernbert", "mpnet"])
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3", "gemma2", "gemma3", "modernbert", "mpnet"])
 def test_outputs_and_gradients_on_the_kernels_are_as_accurate_as_unfused_attentions(kernel, name):
     model, batch = oracle.load(name, kernel, "bfloat16"), oracle.packed(oracle.documents(name))
     expected = by_part(oracle.expected(name)["output"], oracle.expected_gradients(name))
