@@ -34,7 +34,7 @@ class MosaicBackend:
         return None
 
     def forward(self, problem: Problem, target: Target) -> Attended[Array]:
-        attended = forward.run(self.architecture, _widened(problem), target)
+        attended = forward.run(self.architecture, _widened(problem.without_caches()), target)
         return attended._replace(out=crop(attended.out, problem.out_shape))
 
     def backward(
@@ -71,7 +71,7 @@ class MosaicBackend:
             self._backward(problem, cotangents, wanted, target).choose()
 
         try:
-            jax.eval_shape(choose, problem.with_settings(tuning=Tuning(), training=True))
+            jax.eval_shape(lambda p: choose(p.without_caches()), problem.with_settings(tuning=Tuning(), training=True))
         except NoTilesFit:
             return False
         return True
