@@ -10,7 +10,7 @@ from jax import Array
 from pallas_attn import arguments
 from pallas_attn.caches import Paged, Quantized
 from pallas_attn.core.arrays import Shape, accumulator_for
-from pallas_attn.core.storage import Storage
+from pallas_attn.core.storage import Storage, join_pages
 
 
 class Stored(NamedTuple):
@@ -108,15 +108,20 @@ def _paged(name: str, pages: Array, scales: Array | None, given_table: object) -
     (count, page), batch = pages.shape[:2], table.shape[:-1]
     last = min(count - 1, np.iinfo(table.dtype).max)
     missing, table = jnp.asarray((table < 0) | (table > last)), jnp.asarray(table.clip(0, last).astype(np.int32))
+    shared = (1,) * len(batch)
     if scales is not None and scales.shape[:2] == (1, 1):
-        scales = scales.reshape((1,) * len(batch) + scales.shape[1:])
+        scales = scales.reshape(shared + scales.shape[1:])
     elif scales is not None:
-        by_page = scales.at[jnp.minimum(table, len(scales) - 1)].get(mode="promise_in_bounds")
-        scales = jnp.broadcast_to(by_page, (*table.shape, page, *scales.shape[2:])).reshape(
-            *batch, -1, *scales.shape[2:]
-        )
-    pool = pages.reshape((1,) * len(batch) + (count * page, *pages.shape[2:]))
+        by_token = jnp.broadcast_to(scales, (*shared, len(scales), page, *scales.shape[2:]))
+        scales = join_pages(by_token, jnp.minimum(table, len(scales) - 1))
+    pool = _with_every_page(pages).reshape(*shared, count * page, *pages.shape[2:])
     return Stored(pool, Storage(table=table, page=page, scales=scales), missing)
+
+
+def _with_every_page(x: Array) -> Array:
+    """On an Explicit mesh, each device needs all of a pool's tokens for the heads that it has."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=jax.P(None, None, *sharding.spec[2:]))) if any(sharding.spec[:2]) else x
 
 
 def _with_batch(x: Stored, batch: Shape, shapes: str) -> Stored:

@@ -10,7 +10,7 @@ from pallas_attn.core.target import Target
 
 
 class Backend(Protocol):
-    """The two passes, on the arrays of one device."""
+    """The two passes, on the arrays of one device. Only a forward pass that is not training is given caches."""
 
     def forward(self, problem: Problem, target: Target) -> Attended[Array]: ...
 

@@ -25,7 +25,7 @@ class Settings:
     dropout_rate: float = 0.0
     reproducible: bool = False
     precision: lax.Precision = lax.Precision.DEFAULT  # Of float32 matmuls.
-    training: bool = False  # A backward pass will follow.
+    training: bool = False  # This is a backward pass, or one will follow.
     implementation: str | None = None
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
 
@@ -85,8 +85,12 @@ class Problem:
         return self.settings.training and self.query.dtype.itemsize == 2
 
     @property
+    def is_paged(self) -> bool:
+        return self.key_storage.table is not None or self.value_storage.table is not None
+
+    @property
     def has_caches(self) -> bool:
-        """Whether keys or values are paged, quantized or shared along the batch. Only a forward pass takes those."""
+        """Whether keys or values are paged, quantized or shared along the batch. Never so in training."""
         is_shared = not self.key.shape[:-3] == self.value.shape[:-3] == self.batch
         return is_shared or bool(jax.tree.leaves((self.key_storage, self.value_storage)))
 
@@ -94,13 +98,7 @@ class Problem:
         """The same problem on the arrays that its caches stand for. This copies them."""
 
         def plain(array: Array, storage: Storage) -> Array:
-            x, scales, lengths = storage.gather(array), storage.scales, self.operands.key_lengths
-            if scales is not None:
-                # What is not in use may be NaN, and must not reach the gradient of the other factor.
-                in_use = True if lengths is None else jnp.arange(self.keys)[:, None, None] < lengths
-                x = (jnp.where(in_use, x.astype(scales.dtype), 0) * jnp.where(in_use, scales, 0)).astype(
-                    self.query.dtype
-                )
+            x = storage.expand(array, self.operands.key_lengths).astype(self.query.dtype)
             return jnp.broadcast_to(x, (*self.batch, *x.shape[-3:]))
 
         key, value = plain(self.key, self.key_storage), plain(self.value, self.value_storage)

@@ -11,6 +11,7 @@ from pallas_attn.core.arrays import Shape, Shaped
 from pallas_attn.core.operands import Operands
 from pallas_attn.core.passes import Arguments, Attended, Cotangents, Gradients, Results
 from pallas_attn.core.problem import Problem
+from pallas_attn.core.storage import Storage
 
 type Axes = tuple[str, ...]
 
@@ -32,6 +33,7 @@ class MeshAxes:
     def of(problem: Problem, query: P, key: P, sizes: Mapping[str, int]) -> "MeshAxes":
         """Follows the query's sharding, and the key's where the query has none."""
         of_query, of_key = (_axes(spec, problem.query.ndim) for spec in (query, key))
+        key_tokens = () if problem.is_paged else of_key[-3]  # Any row may use any page, so a pool stays whole.
         used: set[str] = set()
 
         def usable(axes: Axes, length: int, least: int = 1) -> Axes:
@@ -45,12 +47,12 @@ class MeshAxes:
             return axes
 
         # A share of one token would look like an axis that is broadcast.
-        in_a_ring = usable(of_key[-3], problem.keys, 2)
+        in_a_ring = usable(key_tokens, problem.keys, 2)
         queries = claim(of_query[-3], problem.queries, 2)
         key_heads = usable(of_query[-2] or of_key[-2], problem.key.shape[-2])
         heads = claim(of_query[-2] or of_key[-2], problem.heads)
         batch = tuple(claim(q or k, n) for q, k, n in zip(of_query, of_key, problem.batch, strict=False))
-        keys = queries if in_a_ring == queries else claim(of_key[-3], problem.keys, 2)
+        keys = queries if in_a_ring == queries else claim(key_tokens, problem.keys, 2)
         return MeshAxes(batch=batch, heads=heads, key_heads=key_heads, queries=queries, keys=keys)
 
     @property
@@ -70,6 +72,11 @@ class MeshAxes:
     def by_key(self, x: Shaped) -> P:
         return self._spec(x.shape, self.keys, self.key_heads, ())
 
+    def _of_cache(self, array: Shaped, storage: Storage) -> tuple[P, Storage]:
+        table = jax.tree.map(lambda x: self._spec(x.shape, ()), storage.table)
+        specs = dataclasses.replace(storage, table=table, scales=jax.tree.map(self.by_key, storage.scales))
+        return self.by_key(array) if table is None else self._spec(array.shape, (), self.key_heads, ()), specs
+
     def by_head(self, x: Shaped) -> P:
         return self._spec(x.shape, self.heads, (), ())
 
@@ -83,10 +90,14 @@ class MeshAxes:
     def of_arguments(self, arguments: Arguments) -> Arguments:
         """The same tree, with a spec in place of each array."""
         problem, cotangents = arguments
+        key, key_storage = self._of_cache(problem.key, problem.key_storage)
+        value, value_storage = self._of_cache(problem.value, problem.value_storage)
         specs = {
             "query": self.by_query(problem.query),
-            "key": self.by_key(problem.key),
-            "value": self.by_key(problem.value),
+            "key": key,
+            "value": value,
+            "key_storage": key_storage,
+            "value_storage": value_storage,
             "operands": self.of_operands(problem.operands),
         }
         if cotangents:

@@ -16,6 +16,7 @@ from pallas_attn.core.arrays import Index, fill_in, zeros_after
 from pallas_attn.core.operands import Operands
 from pallas_attn.core.passes import Arguments, Attended, Gradients, Results
 from pallas_attn.core.problem import Problem
+from pallas_attn.core.storage import Storage
 from pallas_attn.core.tracing import usual_rules
 from pallas_attn.sharding.mesh_axes import Axes, MeshAxes
 
@@ -35,6 +36,8 @@ class KeyBlock(NamedTuple):
 
     key: Array
     value: Array
+    key_storage: Storage
+    value_storage: Storage
     operands: Operands[Array]  # Those along the keys alone.
 
 
@@ -52,7 +55,7 @@ class Shard:
     def key_heads(self) -> Array | None:
         """Where devices share key heads: the one that each group of this device's query heads reads."""
         sharing = self.axes.heads[len(self.axes.key_heads) :]
-        if not sharing:
+        if not sharing or self.problem.key.shape[-2] == 1:
             return None
         heads = self.problem.heads
         group = heads * _size(sharing) // self.problem.key.shape[-2]
@@ -68,10 +71,21 @@ class Shard:
         return (_index(self.axes.keys) - step) % _size(self.axes.keys) * self.problem.keys
 
     def own_keys(self) -> KeyBlock:
-        key, value = self.problem.key, self.problem.value
-        if (heads := self.key_heads()) is not None:
-            key, value = key[..., heads, :], value[..., heads, :]
-        return KeyBlock(key, value, self.problem.operands.tiled.where(lambda x, _: self.travels(x)))
+        problem, heads = self.problem, self.key_heads()
+
+        def own(x: Array) -> Array:
+            return x if heads is None or x.shape[-2] == 1 else x[..., heads, :]
+
+        def with_own_scales(storage: Storage) -> Storage:
+            return dataclasses.replace(storage, scales=jax.tree.map(own, storage.scales))
+
+        return KeyBlock(
+            key=own(problem.key),
+            value=own(problem.value),
+            key_storage=with_own_scales(problem.key_storage),
+            value_storage=with_own_scales(problem.value_storage),
+            operands=problem.operands.tiled.where(lambda x, _: self.travels(x)),
+        )
 
     def block(self, step: Index = 0, keys: KeyBlock | None = None) -> Problem:
         """This device's queries against the keys that it holds at a step."""
@@ -90,7 +104,7 @@ class Shard:
                 key_lengths=jax.tree.map(lambda n: jnp.clip(n - first_key, 0, problem.keys), o.key_lengths),
                 sinks=None if self.axes.keys else o.sinks,  # They join once, when the parts are merged.
             )
-        return dataclasses.replace(problem, key=keys.key, value=keys.value, operands=o)
+        return dataclasses.replace(problem, **keys._replace(operands=o)._asdict())
 
     def around[C](self, body: Callable[[Index, Problem, C], C], carry: C) -> C:
         def step(i: Array, state: tuple[KeyBlock, C]) -> tuple[KeyBlock, C]:

@@ -121,7 +121,9 @@ def _batch(
     def full(x: Array) -> Array:
         return jnp.broadcast_to(x, (size, *x.shape[1:]))
 
-    problem = dataclasses.replace(problem, query=full(problem.query), key=full(problem.key), value=full(problem.value))
+    problem = dataclasses.replace(problem, query=full(problem.query))
+    if problem.settings.training:  # Otherwise keys that are not mapped stay shared.
+        problem = problem.without_caches()
     wanted = dataclasses.replace(call.wanted, mapped_axes=call.wanted.mapped_axes + 1)
     run = functools.partial(_bind, local_p) if primitive is local_p else _on_mesh  # The new axis may be sharded.
     results = jax.tree.leaves(run(wanted, Arguments(problem, jax.tree.map(full, cotangents))))

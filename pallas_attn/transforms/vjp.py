@@ -17,6 +17,7 @@ from pallas_attn.core.arrays import accumulator_for, fill_in, map_present, per_q
 from pallas_attn.core.operands import Operands
 from pallas_attn.core.passes import Attended, Cotangents, Wanted
 from pallas_attn.core.problem import Problem
+from pallas_attn.core.storage import Storage
 from pallas_attn.core.tracing import usual_rules
 from pallas_attn.sharding import partitioning
 from pallas_attn.transforms import primitives, reverse_only
@@ -28,9 +29,9 @@ type Outputs = tuple[Array, Array | None]  # The output, and the log-sum-exp if 
 
 @functools.partial(jax.jit, static_argnums=1)
 def attend(problem: Problem, with_lse: bool) -> Outputs:
-    problem = partitioning.aligned(problem.without_caches())
+    problem = partitioning.aligned(problem)
     if problem.settings.implementation == "reference" or problem.is_empty:
-        return partitioning.left_to_xla(reference.attend, problem)
+        return partitioning.left_to_xla(lambda problem: reference.attend(problem.without_caches()), problem)
     return _attend(jax.tree.map(reverse_only.guard, problem), with_lse)
 
 
@@ -49,11 +50,16 @@ class _Residuals(NamedTuple):
     perturbed: Wanted
 
 
+def _for_training(problem: Problem) -> Problem:
+    """What both passes work on, so that they get the same back end. Each gathers a cache anew: no copy is kept."""
+    return partitioning.aligned(problem.without_caches()).with_settings(training=True)
+
+
 @usual_rules()
 def _forward(primals: Problem, with_lse: bool) -> tuple[Outputs, _Residuals]:
     problem = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     perturbed = Wanted.all_of(jax.tree.map(lambda x: x if x.perturbed else None, primals.operands))
-    attended = primitives.forward(problem.with_settings(training=True))
+    attended = primitives.forward(_for_training(problem))
     attended = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), attended)
     return _outputs(problem, attended, with_lse), _Residuals(problem, attended, perturbed)
 
@@ -69,21 +75,36 @@ def _backward(_: bool, residuals: _Residuals, d_outputs: Outputs) -> tuple[Probl
     )
     wanted, known = perturbed.shapes(problem), _gradients_by_row(problem, cotangents)
     unknown = map_present(lambda shape, gradient: shape if gradient is None else None, wanted, known)
-    gradients = primitives.backward(problem, cotangents, Wanted.all_of(unknown))
+    gradients = primitives.backward(_for_training(problem), cotangents, Wanted.all_of(unknown))
     d_operands = map_present(
         lambda _, primal, gradient: _like(primal, gradient),
         wanted,
         problem.operands,
         fill_in(gradients.operands, known),
     )
+    d_key, d_key_storage = _as_stored(problem, problem.key, problem.key_storage, gradients.key)
+    d_value, d_value_storage = _as_stored(problem, problem.value, problem.value_storage, gradients.value)
     d_problem = dataclasses.replace(
         problem,
         query=_like(problem.query, gradients.query),
-        key=_like(problem.key, gradients.key),
-        value=_like(problem.value, gradients.value),
+        key=d_key,
+        value=d_value,
+        key_storage=d_key_storage,
+        value_storage=d_value_storage,
         operands=d_operands,
     )
     return (d_problem,)
+
+
+def _as_stored(problem: Problem, array: Array, storage: Storage, gradient: Array) -> tuple[Array, Storage]:
+    """From the gradient of keys or values to those of what holds them. Rows that share a page add up in float32."""
+    if not jax.tree.leaves(storage):
+        return _like(array, gradient), storage
+    wide, lengths = array.astype(problem.accumulator), problem.operands.key_lengths
+    expanded, pull = jax.vjp(lambda storage, wide: storage.expand(wide, lengths), storage, wide)
+    d_storage, d_array = pull(_like(expanded, gradient.astype(problem.accumulator)))
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    return d_array.astype(array.dtype) if is_float else None, d_storage  # type: ignore[return-value]
 
 
 def _gradients_by_row(problem: Problem, cotangents: Cotangents[Array]) -> Operands[Array]:

@@ -100,7 +100,7 @@ def test_other_derivatives_say_what_to_use(derive):
 def test_a_bias_that_is_not_learned_costs_no_gradient():
     q, k, v = qkv()
     jaxpr = jax.make_jaxpr(jax.grad(lambda q, bias: dot_product_attention(q, k, v, bias).sum()))(q, normal(3, 136, 136))
-    assert "Wanted(biases=()" in str(jaxpr)
+    assert str(jaxpr).count("Wanted(paths=()") == 2
 
 
 def test_export_for_a_gpu_and_a_cpu_at_once():

@@ -18,7 +18,7 @@ SCORES_IN_CACHE = 2**19
 
 
 def forward(problem: Problem, target: Target) -> Attended[Array]:
-    return _in_chunks(functools.partial(blockwise.forward, target=target), target, problem)
+    return _in_chunks(functools.partial(blockwise.forward, target=target), target, problem.without_caches())
 
 
 def backward(problem: Problem, cotangents: Cotangents[Array], wanted: Wanted, target: Target) -> Gradients[Array]:
