@@ -5,8 +5,8 @@ import sys
 import jax
 from jax.sharding import PartitionSpec as P
 
+from tests.sharding.test_sharding import case, placed, with_gradients
 from tests.support.compare import assert_close, attend
-from tests.test_sharding import case, placed, with_gradients
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
