@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_attn.algorithm.scores import LOWEST, Units
@@ -21,6 +21,15 @@ type Spread = Callable[[Array], Array]  # Repeats one number for each row along 
 # Float16 weights are so many powers of two larger, which keeps the many small ones of a long row from vanishing.
 # The rest of its range is left for the rounding of `_base`.
 FLOAT16_HEADROOM = 7
+# A lazy softmax lets weights grow by so many powers of two, that rounding included, before it rescales.
+LAZY_GROWTH = 8
+
+_ROUNDER = 1.5 * 2**23  # Added to a float32, it leaves the nearest integer in the lowest bits.
+# Minimax fits on [-1/2, 1/2] that are exact at 0, the highest power first. Their relative errors are 1e-4 and 3e-6.
+_EXP2_COEFFICIENTS = {
+    "bfloat16": (0.05500893, 0.24221097, 0.6932829, 1.0),
+    "float16": (0.00958285, 0.05590643, 0.24024099, 0.69312418, 1.0),
+}
 
 
 class Absorbed(NamedTuple):
@@ -52,6 +61,8 @@ class OnlineSoftmax:
     # that is too coarse for scores far beyond 1e8, so unbounded scores go without.
     fused: bool = dataclasses.field(metadata={"static": True})
     headroom: int = dataclasses.field(metadata={"static": True})
+    stale_max: Array | None = None  # If it is lazy: the earlier maximum that the weights are still relative to.
+    exp2: Callable[[Array], Array] = dataclasses.field(default=jnp.exp2, metadata={"static": True})  # For the weights.
 
     @staticmethod
     def start(zeros: Array, dtype: DTypeLike, *, fused: bool, has_unit: bool = False) -> "OnlineSoftmax":
@@ -64,19 +75,23 @@ class OnlineSoftmax:
             headroom=FLOAT16_HEADROOM if dtype == jnp.float16 else 0,
         )
 
+    def lazy(self, exp2: Callable[[Array], Array]) -> "OnlineSoftmax":
+        """One whose `rescale` is exactly 1 at most steps. Its statistics still have the true maximum."""
+        return dataclasses.replace(self, stale_max=self.row_max, exp2=exp2)
+
     def absorb(self, scores: Array, units: Units, spread: Spread) -> Absorbed:
         """The tile's weights are not yet part of the row's sum: `count` them once they are rounded."""
         row_max = jnp.maximum(self.row_max, scores.max(-1))
+        softmax = dataclasses.replace(self, row_max=row_max, stale_max=self._next_stale_max(row_max, units))
         if self.fused:
-            base = self._base(row_max, units)
-            rescale = jnp.exp2(self._base(self.row_max, units) - base)
+            base = self._base(softmax._level, units)
+            rescale = jnp.exp2(self._base(self._level, units) - base)
             exponents = scores * units.rate - spread(base)
         else:
-            rescale = jnp.exp2((self.row_max - row_max) * units.rate)
-            exponents = (scores - spread(row_max)) * units.rate
+            rescale = jnp.exp2((self._level - softmax._level) * units.rate)
+            exponents = (scores - spread(softmax._level)) * units.rate
             exponents = exponents + self.headroom if self.headroom else exponents
-        softmax = dataclasses.replace(self, row_max=row_max, row_sum=self.row_sum * rescale)
-        return Absorbed(softmax, jnp.exp2(exponents), rescale)
+        return Absorbed(dataclasses.replace(softmax, row_sum=self.row_sum * rescale), self.exp2(exponents), rescale)
 
     def count(self, rounded_weights: Array) -> "OnlineSoftmax":
         """Adds the weights as the matmul sees them, so that the output is a true average of the values.
@@ -89,8 +104,10 @@ class OnlineSoftmax:
     def finish(self, units: Units, sink: Array | None) -> tuple[Array, SoftmaxStats[Array]]:
         """The factor that normalises the sum of weighted values, and the statistics."""
         log_sum = jnp.log2(self.row_sum)
+        if self.stale_max is not None:
+            log_sum -= (self.row_max - self.stale_max) * units.rate
         if self.fused:
-            log_sum -= self.row_max * units.rate - self._base(self.row_max, units)
+            log_sum -= self._level * units.rate - self._base(self._level, units)
         elif self.headroom:
             log_sum -= self.headroom
         sees = self.row_max > LOWEST
@@ -101,10 +118,34 @@ class OnlineSoftmax:
         (share, _), stats = shares([stats, of_one_score(sink, units)], units)
         return factor * share, stats
 
+    @property
+    def _level(self) -> Array:
+        """The score that the weights are relative to."""
+        return self.row_max if self.stale_max is None else self.stale_max
+
+    def _next_stale_max(self, row_max: Array, units: Units) -> Array | None:
+        if self.stale_max is None:
+            return None
+        growth = row_max - self.stale_max
+        if self.fused:
+            growth += abs(self.stale_max) * 2.0**-23
+        return jnp.where(growth * units.rate <= LAZY_GROWTH, self.stale_max, row_max)
+
     def _base(self, row_max: Array, units: Units) -> Array:
         # The maximum also keeps the compiler from fusing this product into a difference, which would undo its rounding.
         base = jnp.maximum(row_max * units.rate, LOWEST)
         return base - self.headroom if self.headroom else base
+
+
+def polynomial_exp2(x: Array, dtype: DTypeLike) -> Array:
+    """2**x for float32 below 128, by multiply-adds, well within the rounding of a 16-bit `dtype`. -inf gives 0."""
+    x = jnp.maximum(x, -127)
+    shifted = x + _ROUNDER
+    fraction = (_ROUNDER - shifted) + x
+    highest, *others = _EXP2_COEFFICIENTS[jnp.dtype(dtype).name]
+    power = functools.reduce(lambda so_far, c: so_far * fraction + c, others, jnp.float32(highest))
+    whole, bits = (lax.bitcast_convert_type(part, jnp.int32) for part in (shifted, power))
+    return lax.bitcast_convert_type((whole << 23) + bits, jnp.float32)
 
 
 def of_one_score(score: Array, units: Units) -> SoftmaxStats[Array]:
