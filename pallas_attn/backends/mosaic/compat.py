@@ -1,9 +1,13 @@
 """What the kernels need from below Pallas's public interface, or differently from each release of JAX."""
 
+from collections.abc import Iterable
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -57,6 +61,29 @@ def to_float32(tile: Array, layout: plgpu.Layout) -> Array:
         return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=None)
 
     return widen(tile)
+
+
+def any_row(flags: Array, layout: plgpu.Layout) -> Array:
+    """Whether any of a warpgroup's threads has its one flag set. Pallas's reductions would need shared memory."""
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
+    def vote(_: mgpu.LaunchContext, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        i32 = ir.IntegerType.get_signless(32)
+        barrier = arith.addi(mgpu.warpgroup_idx(sync=False), mgpu.c(1, i32))  # The one that Mosaic gives a warpgroup.
+        code = "{ .reg .pred p; setp.ne.b32 p, $1, 0; bar.red.or.pred p, $2, 128, p; selp.b32 $0, 1, 0, p; }"
+        votes = llvm.inline_asm(
+            i32, [llvm.bitcast(i32, x.registers.item()), barrier], code, "=r,r,r", has_side_effects=True
+        )
+        return mgpu.FragmentedArray.splat(votes, (), is_signed=True)
+
+    return vote(flags.astype(jnp.int32)) != 0
+
+
+def aliased(*buffers: Ref) -> Iterable[Ref]:
+    """Buffers that share their memory. Inside the kernel, the result unpacks into them."""
+    union = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.2.
+    return cast("Iterable[Ref]", union(*buffers))
 
 
 def store_from_registers(window: Ref, tile: Array, add: bool = False) -> None:

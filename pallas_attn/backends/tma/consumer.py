@@ -1,7 +1,7 @@
 """A consumer warpgroup's side of the pipeline, and the kernel that joins it to the producer."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,6 +15,7 @@ from pallas_attn.backends.mosaic.spec import Spec, Tensors, TileInfo
 from pallas_attn.backends.mosaic.step import Scored, Step
 from pallas_attn.backends.tma.pipeline import DENSE, Pipeline, SharedMemory
 from pallas_attn.backends.tma.producer import Producer
+from pallas_attn.backends.tma.stages import Stages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +36,19 @@ class Consumer:
     def row_offset(self) -> Array:
         return self.index * self.height
 
+    @property
+    def released(self) -> Sequence[Stages | None]:
+        """The pipelines whose stages the producer refills only once this consumer has released them."""
+        shared = self.shared
+        return shared.head_tiles, shared.resident, shared.k_or_q, shared.v_or_do, shared.biases
+
     def serve(self, body: Callable[[Array, Array], Array]) -> None:
         """Calls `body(work tiles so far, steps so far)` until there is no more. It returns the new count of steps.
 
         The work tile's first head tile has arrived by then, and `body` must `take` each of its head tiles.
         """
         shared = self.shared
-        for stages in (shared.head_tiles, shared.resident, shared.k_or_q, shared.v_or_do, shared.biases):
+        for stages in self.released:
             if stages is not None:
                 stages.open()
 
