@@ -10,7 +10,8 @@ from pallas_attn.backends.protocol import Backend, PartialBackend
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.target import Target
 
-KERNELS = ("hopper", "ampere")  # The fastest first.
+DEFAULT_KERNELS = ("hopper", "ampere")  # The fastest first.
+KERNELS = ("blackwell", *DEFAULT_KERNELS)  # Kernels that no card has run yet are used only by name.
 NAMES = (*KERNELS, "xla", "reference")
 
 
@@ -37,10 +38,19 @@ def choose(problem: Problem, target: Target) -> Choice:
         return Choice(name, "it was asked for by name")
     if target.platform != "cuda":
         return Choice("xla", f"the kernels need an NVIDIA GPU, and the device is {target.name}")
-    for name in KERNELS:
+    for name in DEFAULT_KERNELS:
         if not (reason := _kernels(name).unsupported(problem, target)):
-            return Choice(name, f"it is the fastest on {target.name}")
+            return Choice(name, _why_default(problem, target))
     return Choice("xla", str(reason))
+
+
+def _why_default(problem: Problem, target: Target) -> str:
+    if target.capability[0] != 10 or _kernels("blackwell").unsupported(problem, target):
+        return f"it is the fastest on {target.name}"
+    return (
+        f"it is the default on {target.name}; implementation='blackwell' is written for this card and should be "
+        "faster, but has never run on one: check it with `python -m pallas_attn --implementation blackwell`"
+    )
 
 
 def backend_for(problem: Problem, platform: str) -> tuple[Backend, Target]:
