@@ -24,6 +24,7 @@ class Target:
         """What lowering for `platform` aims at, or the default device.
 
         Like Mosaic GPU, this reads the card off the default device and assumes an H100 where there is none.
+        While a pass is lowered, the default device is one of the program's.
         """
         device = backend.get_default_device()
         capability = str(getattr(device, "compute_capability", ""))

@@ -24,12 +24,12 @@ from pallas_attn.sharding.ring import Run
 type FlatRun = Callable[..., list[Array]]
 
 
-class ExplicitMesh(NamedTuple):
+class Split(NamedTuple):
     mesh: AbstractMesh
     axes: MeshAxes
 
 
-def on_explicit_mesh(problem: Problem) -> ExplicitMesh | None:
+def on_explicit_mesh(problem: Problem) -> Split | None:
     """How a problem is split, if the types of its arrays say so."""
 
     def sharding_of(x: Array | ShapedArray) -> NamedSharding:
@@ -38,9 +38,28 @@ def on_explicit_mesh(problem: Problem) -> ExplicitMesh | None:
     meshes = (sharding_of(x).mesh.abstract_mesh for x in jax.tree.leaves(problem))
     if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
         return None
-    return ExplicitMesh(
-        mesh, MeshAxes.of(problem, sharding_of(problem.query).spec, sharding_of(problem.key).spec, mesh.shape)
-    )
+    return Split(mesh, MeshAxes.of(problem, sharding_of(problem.query).spec, sharding_of(problem.key).spec, mesh.shape))
+
+
+def known_split(problem: Problem) -> Split | None:
+    """How a problem is split, unless that is left until XLA has propagated shardings.
+
+    It cannot be left in a `shard_map` that keeps some axes Auto, where `custom_partitioning` fails. Those split the
+    batch, or else the heads. The last of several is usually the model's axis, so it tries the heads first.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if (found := on_explicit_mesh(problem)) or not (mesh.manual_axes and mesh.auto_axes):
+        return found
+    batch_axes = range(len(problem.batch))
+    sizes, heads = [*problem.batch, problem.heads], len(batch_axes)
+    split: list[tuple[str, ...]] = [()] * len(sizes)
+    names = [name for name in mesh.auto_axes if mesh.shape[name] > 1]
+    for name in names:
+        order = (heads, *batch_axes) if name == names[-1] != names[0] else (*batch_axes, heads)
+        if (axis := next((axis for axis in order if sizes[axis] % mesh.shape[name] == 0), None)) is not None:
+            sizes[axis] //= mesh.shape[name]
+            split[axis] += (name,)
+    return Split(mesh, MeshAxes.of(problem, P(*split[:heads], None, split[heads]), P(), mesh.shape))
 
 
 def aligned(problem: Problem) -> Problem:
@@ -62,18 +81,18 @@ def left_to_xla(attend: Callable[[Problem], tuple[Array, Array]], problem: Probl
 
 def by_shard_map(run: Run, arguments: Arguments, results: Results[ShapeDtypeStruct]) -> Results[Array]:
     """`run(arguments)` on each device's share. `results` has the shapes of what it returns."""
-    found = on_explicit_mesh(arguments.problem)
+    found = known_split(arguments.problem)
     assert found
     mesh, axes = found
-    in_specs = axes.of_arguments(arguments)
+    in_specs, is_explicit = axes.of_arguments(arguments), bool(on_explicit_mesh(arguments.problem))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
             functools.partial(ring.run_shard, run, axes, results),
             in_specs=(in_specs,),
             out_specs=axes.of_results(results),
-            axis_names=frozenset(mesh.explicit_axes),
+            axis_names=frozenset(mesh.explicit_axes if is_explicit else mesh.auto_axes),
             check_vma=False,
-        )(jax.reshard(arguments, in_specs))
+        )(jax.reshard(arguments, in_specs) if is_explicit else arguments)
 
 
 def by_xla(run: Run, arguments: Arguments, results: Results[ShapeDtypeStruct], options: str) -> list[Array]:

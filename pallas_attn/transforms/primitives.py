@@ -4,6 +4,7 @@ A primitive lets the back end be chosen when the platform is known, so that no o
 and lets `vmap` become one more batch axis of a single launch.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -86,8 +87,8 @@ def varying_axes(x: Array) -> frozenset[str]:
 
 
 def _on_mesh(wanted: Wanted, arguments: Arguments) -> Results[Array]:
-    if partitioning.on_explicit_mesh(arguments.problem):
-        return _bind(explicit_p, wanted, arguments)
+    if partitioning.known_split(arguments.problem):
+        return _bind(shard_map_p, wanted, arguments)
     if jax.sharding.get_abstract_mesh().are_all_axes_manual:
         return _bind(local_p, wanted, arguments)
     compat.lower_with_devices(auto_p)
@@ -136,10 +137,13 @@ def _lower_local(ctx: mlir.LoweringRuleContext, *leaves: mlir.ir.Value, call: Ca
     # A back end has no collectives, so it need not track which of its arrays vary across a `shard_map`.
     types = cast("Sequence[ShapedArray]", ctx.avals_in)
     plain = [t.update(manual_axis_type=t.manual_axis_type.update(varying=frozenset())) for t in types]
-    return mlir.lower_fun(functools.partial(call.run, platform))(ctx.replace(avals_in=plain), *leaves)
+    # Mosaic GPU and `Target` read the card off the default device, which need not be where the arrays are.
+    cards = [device for device in compat.devices_lowered_for(ctx.module_context) if device.platform == "gpu"]
+    with jax.default_device(cards[0]) if cards else contextlib.nullcontext():
+        return mlir.lower_fun(functools.partial(call.run, platform))(ctx.replace(avals_in=plain), *leaves)
 
 
-def _explicit(*leaves: Array, call: Call) -> list[Array]:
+def _shard_map(*leaves: Array, call: Call) -> list[Array]:
     run = functools.partial(_on_mesh, call.wanted)
     return jax.tree.leaves(partitioning.by_shard_map(run, call.arguments(leaves), call.results(leaves)))
 
@@ -164,8 +168,8 @@ local_p = _primitive("pallas_attn_local")  # On the arrays of one device.
 for _platform in (None, "cpu", "cuda"):  # Named platforms get a branch each when several are exported at once.
     mlir.register_lowering(local_p, _lower_local, platform=_platform)
 
-explicit_p = _primitive("pallas_attn_explicit")  # On arrays whose types say how they are split.
-mlir.register_lowering(explicit_p, mlir.lower_fun(_explicit))
+shard_map_p = _primitive("pallas_attn_shard_map")  # On arrays whose split is known while tracing.
+mlir.register_lowering(shard_map_p, mlir.lower_fun(_shard_map))
 
 auto_p = _primitive("pallas_attn")  # On arrays that XLA may yet split.
 mlir.register_lowering(auto_p, mlir.lower_fun(_auto))
