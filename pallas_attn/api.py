@@ -1,6 +1,6 @@
 """The public functions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypedDict, Unpack, overload
 
 import jax
@@ -26,6 +26,7 @@ from pallas_attn.transforms import vjp
 
 type Window = int | tuple[int | None, int | None]
 type Biases = Bias | tuple[Bias, ...]
+type Mask = ArrayLike | Callable[[], ArrayLike]
 
 
 class Options(TypedDict, total=False):
@@ -55,7 +56,7 @@ def dot_product_attention(
     key: KeysOrValues,
     value: KeysOrValues,
     bias: Biases | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask | None = None,
     *,
     return_residual: Literal[False] = False,
     **options: Unpack[Options],
@@ -66,7 +67,7 @@ def dot_product_attention(
     key: KeysOrValues,
     value: KeysOrValues,
     bias: Biases | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask | None = None,
     *,
     return_residual: Literal[True],
     **options: Unpack[Options],
@@ -77,7 +78,7 @@ def dot_product_attention(
     key: KeysOrValues,
     value: KeysOrValues,
     bias: Biases | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask | None = None,
     *,
     return_residual: bool,
     **options: Unpack[Options],
@@ -88,7 +89,7 @@ def dot_product_attention(
     key: KeysOrValues,
     value: KeysOrValues,
     bias: Biases | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
@@ -117,8 +118,10 @@ def dot_product_attention(
         key: `[*B, S, K, D]`, where `K` divides `H`. Query head `h` reads key head `h // (H // K)`. It may be
             `Paged` or `Quantized`, and a batch axis of size 1 is shared.
         value: `[*B, S, K, Dv]`, likewise.
-        bias: A float array that broadcasts to `[*B, H, T, S]`, an `ALiBi`, a `RelativeBias`, or a tuple of them.
-        mask: A boolean array that broadcasts to `[*B, H, T, S]`. True means visible.
+        bias: A float array that broadcasts to `[*B, H, T, S]`, a function of no arguments that returns one, an
+            `ALiBi`, a `RelativeBias`, or a tuple of them.
+        mask: A boolean array that broadcasts to `[*B, H, T, S]`, or a function of no arguments that returns one.
+            True means visible. What such a function computes elementwise from smaller arrays is never stored.
         scale: A number or a differentiable scalar. The default is `D ** -0.5`.
         is_causal: Whether keys after a query's position are hidden.
         segment_ids: Integers `[*B, T]`, or a pair `([*B, T], [*B, S])`. Tokens with equal ids see each other.
@@ -182,7 +185,7 @@ def _checked(
     key: KeysOrValues,
     value: KeysOrValues,
     bias: Biases | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask | None = None,
     *,
     return_residual: bool = False,
     **options: Unpack[Options],
@@ -210,10 +213,11 @@ def _checked(
         tuning=arguments.tuning(options.get("tuning")),
     )
     sinks = options.get("sinks")
-    operands = arguments.biases(bias, scores, accumulator).replace(
+    fuse = settings.implementation != "reference"  # It checks the others, so it takes functions at their word.
+    operands = arguments.biases(bias, scores, accumulator, fuse=fuse)
+    operands = arguments.with_mask(operands, mask, scores, accumulator, fuse=fuse).replace(
         scale=scale.operand,
         sinks=None if sinks is None else arguments.per_head("sinks", sinks, scores, accumulator),
-        mask=None if mask is None else arguments.mask(mask, scores),
         query_lengths=arguments.per_row("query_seq_lengths", options.get("query_seq_lengths"), batch, 0, queries),
         key_lengths=arguments.per_row("key_value_seq_lengths", options.get("key_value_seq_lengths"), batch, 0, keys),
     )

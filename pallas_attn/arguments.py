@@ -16,10 +16,15 @@ from pallas_attn.algorithm import dropout
 from pallas_attn.algorithm.masking import FAR
 from pallas_attn.biases import ALiBi, RelativeBias
 from pallas_attn.core.arrays import Shape
+from pallas_attn.core.formula import Formula
 from pallas_attn.core.operands import Operands
 from pallas_attn.core.tuning import Tuning
+from pallas_attn.functions import splitting, tracing
+from pallas_attn.functions.terms import Constant, fuses
+from pallas_attn.functions.tracing import Traced
 
 type Given = Array | np.ndarray  # An argument that is known to be an array.
+SCORES = "[*batch, heads, queries, keys]"
 
 
 def array(name: str, x: object) -> Given:
@@ -32,10 +37,10 @@ def array(name: str, x: object) -> Given:
     return converted
 
 
-def floats(name: str, x: object, hint: str = "") -> Array:
+def floats(name: str, x: object) -> Array:
     x = array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"{name} must have a float dtype, got {x.dtype}.{hint}")
+        raise TypeError(f"{name} must have a float dtype, got {x.dtype}.")
     return jnp.asarray(x)
 
 
@@ -63,32 +68,62 @@ def per_head(name: str, x: object, scores: Shape, dtype: DTypeLike) -> Array:
     return x.astype(dtype).reshape((1,) * (len(scores) - 3) + (-1, 1, 1))
 
 
-def _flatten(bias: object) -> Iterator[object]:
+def _flatten(bias: object, fuse: bool) -> Iterator[object]:
     if isinstance(bias, tuple):
         for part in bias:
-            yield from _flatten(part)
+            yield from _flatten(part, fuse)
+    elif callable(bias):
+        yield from _flatten(tracing.call("bias", bias, fuse=fuse), fuse)
     elif isinstance(bias, list):
-        raise TypeError("bias must be an array, ALiBi, RelativeBias or a tuple of them, got a list.")
+        raise TypeError("bias must be an array, a function, ALiBi, RelativeBias or a tuple of them, got a list.")
     elif bias is not None:
-        yield bias
+        yield bias if isinstance(bias, Traced) else tracing.computed(bias)
 
 
-def biases(bias: object, scores: Shape, dtype: DTypeLike) -> Operands[Array]:
+def biases(bias: object, scores: Shape, dtype: DTypeLike, *, fuse: bool) -> Operands[Array]:
     """The operands that `bias` stands for. Biases of one kind and shape are added up."""
     arrays: dict[Shape, Array] = {}
+    formulas: list[Formula[Array]] = []
+    masks: list[Formula[Array]] = []
     slopes = table = None
-    for part in _flatten(bias):
+
+    def add(x: Array) -> None:
+        x = _readable(x, dtype)
+        arrays[x.shape] = arrays[x.shape].astype(dtype) + x if x.shape in arrays else x
+
+    for part in _flatten(bias, fuse):
         if isinstance(part, ALiBi):
             more = per_head("ALiBi's slopes", part.slopes, scores, dtype)
             slopes = more if slopes is None else slopes + more
         elif isinstance(part, RelativeBias):
             more = _table(part.table, scores, dtype)
             table = more if table is None else _widen(table, more).astype(dtype) + _widen(more, table)
+        elif isinstance(part, Traced):
+            _bias(part.like, scores)
+            term, visible = splitting.without_mask(part.terms, part.term)
+            masks += [] if visible is None else [splitting.formula(visible, len(scores), dtype)]
+            if fuses(term):
+                formulas.append(splitting.formula(term, len(scores), dtype))
+            elif term != Constant(0, term.dtype):
+                add(splitting.operand(term, len(scores)))
         else:
-            x = floats("bias", part, " Pass booleans as mask, where True means visible.")
-            x = _readable(with_rank("bias", x, scores, "[*batch, heads, queries, keys]"), dtype)
-            arrays[x.shape] = arrays[x.shape].astype(dtype) + x if x.shape in arrays else x
-    return Operands(biases=tuple(arrays.values()), slopes=slopes, table=table)
+            add(jnp.asarray(_bias(part, scores)))
+    return Operands(
+        biases=tuple(arrays.values()),
+        bias_formulas=tuple(formulas),
+        mask_formulas=tuple(masks),
+        slopes=slopes,
+        table=table,
+    )
+
+
+def _bias(x: object, scores: Shape) -> Given:
+    x = array("bias", x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(
+            f"bias must have a float dtype, got {x.dtype}. Pass booleans as mask, where True means visible."
+        )
+    return with_rank("bias", x, scores, SCORES)
 
 
 def _readable(x: Array, accumulator: DTypeLike) -> Array:
@@ -117,8 +152,16 @@ def booleans(x: object) -> Given:
     return x
 
 
-def mask(x: object, scores: Shape) -> Array:
-    return jnp.asarray(with_rank("mask", booleans(x), scores, "[*batch, heads, queries, keys]"))
+def with_mask(operands: Operands[Array], x: object, scores: Shape, dtype: DTypeLike, *, fuse: bool) -> Operands[Array]:
+    x = tracing.call("mask", x, fuse=fuse) if callable(x) else x
+    if x is None:
+        return operands
+    checked = with_rank("mask", booleans(x.like if isinstance(x, Traced) else tracing.computed(x)), scores, SCORES)
+    if not isinstance(x, Traced):
+        return operands.replace(mask=jnp.asarray(checked))
+    if not fuses(x.term):
+        return operands.replace(mask=splitting.operand(x.term, len(scores)))
+    return operands.replace(mask_formulas=(*operands.mask_formulas, splitting.formula(x.term, len(scores), dtype)))
 
 
 def segments(ids: object, scores: Shape) -> tuple[Array, Array]:

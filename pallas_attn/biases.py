@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -72,4 +73,4 @@ def _t5_buckets(count: int, bidirectional: bool, max_distance: int) -> np.ndarra
     return np.where(distance < exact, distance, far) + side * (bidirectional & (offset > 0))
 
 
-type Bias = ArrayLike | ALiBi | RelativeBias
+type Bias = ArrayLike | ALiBi | RelativeBias | Callable[[], Bias | tuple[Bias, ...]]

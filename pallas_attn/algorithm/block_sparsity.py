@@ -7,15 +7,20 @@ result is two bits for each tile, so it stays small at any length. Each row of t
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_attn.algorithm import bounds
 from pallas_attn.algorithm.masking import Band
 from pallas_attn.algorithm.relative_bias import Strip
+from pallas_attn.algorithm.scores import LOWEST
 from pallas_attn.core.arrays import Index, pad_axes
+from pallas_attn.core.formula import Formula
 from pallas_attn.core.problem import Problem
 
 MASKED_STEPS, STEPS, FIRST_WORD, HEADER = range(4)
@@ -49,13 +54,17 @@ class TileGrid:
     def orient(self, operand: Array) -> Array:
         return operand.swapaxes(-1, -2) if self.transposed else operand
 
-    def reduce(self, operand: Array, how: Callable[..., Array], neutral: float) -> Array:
-        """One number for each tile of an operand: `[*b, h, row tiles or 1, column tiles or 1]`."""
+    def cut(self, operand: Array, filler: float | Array) -> Array:
+        """`[*b, h, query tiles, queries in each, key tiles, keys in each]`, with size 1 where it is shared."""
         sizes = (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
         t, s = (min(size, n) for size, n in zip(sizes, operand.shape[-2:], strict=True))
         overhang = [(0, 0)] * (operand.ndim - 2) + [(0, -operand.shape[-2] % t), (0, -operand.shape[-1] % s)]
-        x = jnp.pad(operand, overhang, constant_values=neutral)
-        return self.orient(how(x.reshape(*x.shape[:-2], x.shape[-2] // t, t, x.shape[-1] // s, s), (-3, -1)))
+        x = jnp.pad(operand, overhang, constant_values=filler)
+        return x.reshape(*x.shape[:-2], x.shape[-2] // t, t, x.shape[-1] // s, s)
+
+    def reduce(self, operand: Array, how: Callable[..., Array], neutral: float | Array) -> Array:
+        """One number for each tile of an operand: `[*b, h, row tiles or 1, column tiles or 1]`."""
+        return self.orient(how(self.cut(operand, neutral), (-3, -1)))
 
 
 class BlockMask(NamedTuple):
@@ -80,6 +89,12 @@ def classify(problem: Problem, grid: TileGrid, strip: Strip | None = None) -> Bl
         rules.append(_by_segments(grid, operands.query_segments, operands.key_segments))
     if operands.mask is not None:
         rules.append(BlockMask(grid.reduce(operands.mask, jnp.any, False), grid.reduce(operands.mask, jnp.all, True)))
+    for formula in operands.mask_formulas:
+        everywhere, anywhere = _bounds(grid, formula)
+        rules.append(BlockMask(anywhere, everywhere))
+    for bias in hiding_biases(problem):
+        greatest = _bounds(grid, bias).high if isinstance(bias, Formula) else grid.reduce(bias, jnp.max, -jnp.inf)
+        rules.append(BlockMask(nonempty=~(greatest.astype(jnp.float32) <= LOWEST), full=jnp.bool(True)))
     for outliers in (operands.query_outliers, operands.key_outliers, operands.value_outliers):
         if outliers is not None:
             rules.append(BlockMask(nonempty=jnp.bool(True), full=grid.reduce(outliers == 1, jnp.all, True)))
@@ -90,6 +105,56 @@ def classify(problem: Problem, grid: TileGrid, strip: Strip | None = None) -> Bl
         full &= ~strip.is_near(row, column, band.shift)
     nonempty, full = jnp.broadcast_arrays(nonempty, full)
     return BlockMask(nonempty, full & nonempty)
+
+
+def hiding_biases(problem: Problem) -> list[Array | Formula[Array]]:
+    """Those that may well be additive masks, and cost little to look at.
+
+    An array that all heads share is read once to plan, and once for each head to attend. One with a head axis is
+    likely learned. A formula can hide whole tiles if it makes a choice.
+    """
+
+    def is_shared(bias: Array) -> bool:
+        heads, queries, keys = bias.shape[-3:]
+        return heads == 1 < keys and (problem.heads > 1 or queries == 1)
+
+    choosing = (f for f in problem.operands.bias_formulas if any(line.operation.dtype == jnp.bool for line in f.lines))
+    return [*filter(is_shared, problem.operands.biases), *choosing]
+
+
+def _bounds(grid: TileGrid, formula: Formula[Array]) -> bounds.Bounds:
+    """Those of its values on each tile.
+
+    Ids that are tested for equality often have a low one for "none", which would make all tiles' ranges overlap. So
+    the tokens of a tile with its least ids are bounded apart from the rest. A leading axis for each side holds the two.
+    """
+    constants = {i for i, line in enumerate(formula.lines) if line.operation.name == "constant"}
+    tests = (line.args for line in formula.lines if line.operation.name in ("eq", "ne"))
+    ids = formula.inputs_behind([i for args in tests if constants.isdisjoint(args) for i in args], lambda x: x.args)
+
+    def side(x: Array) -> tuple[bool, bool]:
+        return x.shape[-2] > 1, x.shape[-1] > 1
+
+    def groups(its_side: tuple[bool, bool]) -> Array | None:
+        if not (chosen := [x for i, x in enumerate(formula.inputs) if i in ids and side(x) == its_side]):
+            return None
+        tiles = (grid.cut(x, bounds.extremes(x.dtype).high) for x in chosen)
+        least = functools.reduce(operator.and_, (x == x.min((-3, -1), keepdims=True) for x in tiles))
+        both = jnp.stack([least, ~least]) & grid.cut(jnp.ones_like(chosen[0], bool), False)
+        return jnp.expand_dims(both | ~both.any((-3, -1), keepdims=True), int(its_side[0]))
+
+    members = {its_side: groups(its_side) for its_side in ((True, False), (False, True))}
+
+    def of_input(x: Array) -> bounds.Bounds:
+        def end(how: Callable[..., Array], neutral: Array) -> Array:
+            tiles, group = grid.cut(x, neutral)[None, None], members.get(side(x))
+            return grid.orient(how(tiles if group is None else jnp.where(group, tiles, neutral), (-3, -1)))
+
+        least, greatest = bounds.extremes(x.dtype)
+        return bounds.Bounds(end(jnp.min, greatest), end(jnp.max, least))
+
+    low, high = formula.fold([of_input(x) for x in formula.read(formula.inputs)], bounds.apply)
+    return bounds.Bounds(low.min((0, 1)), high.max((0, 1)))
 
 
 def _by_band(band: Band, grid: TileGrid, row: Array, column: Array) -> BlockMask:

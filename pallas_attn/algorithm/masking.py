@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
+from typing import Protocol
 
 import jax.numpy as jnp
 from jax import Array
@@ -53,6 +54,10 @@ class Band:
         return first, last
 
 
+class Runner(Protocol):
+    def __call__[T](self, function: Callable[[], T], /) -> T: ...
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Frame:
     """Where a tile lies. Its columns are `origin + steps`.
@@ -66,6 +71,8 @@ class Frame:
     origin: Index
     steps: Array
     spread: Callable[[Array], Array]  # Repeats one number for each row along the columns.
+    run: Runner = operator.call  # Runs code that comes from a user's function, which a kernel must translate.
+    masked: bool = True  # The tile may have hidden scores, or overhang.
 
     def distance(self, dtype: DTypeLike) -> Array:
         """|key position - query position|. Integers carry the large part, so it is exact at any position."""
@@ -85,4 +92,5 @@ def visible(frame: Frame, tile: Operands[Array]) -> Array | None:
         rules.append(jnp.equal(tile.query_segments, tile.key_segments))
     if tile.mask is not None:
         rules.append(tile.mask)
+    rules += [frame.run(functools.partial(formula.evaluate, formula.inputs)) for formula in tile.mask_formulas]
     return functools.reduce(operator.and_, rules) if rules else None

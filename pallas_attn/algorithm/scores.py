@@ -1,15 +1,18 @@
 """From q·k to a score, and from the gradient of the weights back to those of q·k and of the operands."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_attn.algorithm import dropout, remainder
 from pallas_attn.algorithm.masking import Frame, visible
 from pallas_attn.core.arrays import Scalar, Shaped, per_query, round_to, sum_to
+from pallas_attn.core.formula import Formula
 from pallas_attn.core.operands import Operands
 from pallas_attn.core.passes import BackwardStats, Cotangents
 from pallas_attn.core.problem import Problem, Settings
@@ -34,7 +37,7 @@ class Units:
     def of(problem: Problem, tile: Operands[Array] | None = None) -> "Units":
         settings = problem.settings
         gain = settings.soft_cap or scale_of(tile or problem.operands, settings)
-        if problem.operands.biases or problem.operands.table is not None:
+        if problem.operands.has_biases or problem.operands.table is not None:
             return Units(gain=gain)
         if isinstance(gain, float):
             return Units(gain=None if gain > 0 else -float(gain < 0), factor=abs(gain) or 1.0, bounded=True)
@@ -71,7 +74,8 @@ def score(
         x = tanh = jnp.tanh(x * (scale_of(tile, settings) / settings.soft_cap))
     if units.gain is not None:
         x = x * units.gain
-    for bias in (*tile.biases, tile.table):
+    computed = (frame.run(functools.partial(formula.evaluate, formula.inputs)) for formula in tile.bias_formulas)
+    for bias in (*tile.biases, *computed, tile.table):
         if bias is not None:
             x = x + bias.astype(x.dtype)
     if tile.slopes is not None:
@@ -115,10 +119,27 @@ def through_cap(gradient: Array, scores: Scores) -> Array:
 
 def operand_terms[T](d_scores: Array, tile: Operands[Array], frame: Frame, wanted: Operands[T]) -> Operands[Array]:
     """What each score adds to the gradient of each wanted operand. A back end sums these to the operand's shape."""
-    return Operands(
+    formulas = zip(tile.bias_formulas, wanted.bias_formulas, strict=True)
+    return tile.where(lambda *_: False).replace(
         biases=(d_scores,) * len(tile.biases),
+        bias_formulas=tuple(_formula_terms(d_scores, formula, frame, its) for formula, its in formulas),
         slopes=None if wanted.slopes is None else -d_scores * frame.distance(d_scores.dtype),
     )
+
+
+def _formula_terms[T](d_scores: Array, formula: Formula[Array], frame: Frame, wanted: Formula[T]) -> Formula[Array]:
+    def bias(moving: dict[int, Array]) -> Array:
+        return formula.evaluate([moving.get(i, x) for i, x in enumerate(formula.inputs)]).astype(d_scores.dtype)
+
+    def differentiate() -> dict[int, Array]:
+        chosen = {i: formula.inputs[i] for i, x in enumerate(wanted.inputs) if x is not None}
+        moving = {i: jnp.broadcast_to(x.astype(d_scores.dtype), d_scores.shape) for i, x in chosen.items()}
+        return jax.vjp(bias, moving)[1](d_scores)[0] if moving else {}
+
+    terms = frame.run(differentiate)
+    if frame.masked:  # The slope may be NaN or infinite at a hidden score, and on the zeros that pad a tile.
+        terms = {i: jnp.where(d_scores == 0, 0, term) for i, term in terms.items()}
+    return Formula(tuple(terms.get(i) for i in range(len(formula.inputs))), formula.lines)  # type: ignore[misc]
 
 
 def query_gradients(problem: Problem, unscaled: Array, d_scale: Shaped | None) -> tuple[Array, Array | None]:

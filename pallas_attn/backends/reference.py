@@ -22,7 +22,7 @@ def attend(problem: Problem) -> tuple[Array, Array]:
     scores *= (settings.scale or 0.0) if o.scale is None else o.scale
     if settings.soft_cap:
         scores = settings.soft_cap * jnp.tanh(scores / settings.soft_cap)
-    biases = [bias.astype(dtype) for bias in o.biases]
+    biases = [bias.astype(dtype) for bias in (*o.biases, *(f.evaluate(f.inputs) for f in o.bias_formulas))]
     if o.slopes is not None:
         biases.append(-o.slopes * abs(distance))
     if o.table is not None:
@@ -35,6 +35,7 @@ def attend(problem: Problem) -> tuple[Array, Array]:
     rules = [
         *(~(bias <= float(jnp.finfo(jnp.bfloat16).min)) for bias in biases),
         o.mask is None or o.mask,
+        *(f.evaluate(f.inputs) for f in o.mask_formulas),
         o.query_segments is None or o.query_segments == o.key_segments,
         o.query_lengths is None or i < o.query_lengths,
         o.key_lengths is None or j < o.key_lengths,

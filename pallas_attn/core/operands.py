@@ -10,6 +10,8 @@ from dataclasses import field
 
 import jax
 
+from pallas_attn.core.formula import Formula
+
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
@@ -31,10 +33,12 @@ class Operands[T]:
 
     scale: T | None = None
     biases: tuple[T, ...] = ()
+    bias_formulas: tuple[Formula[T], ...] = ()
     slopes: T | None = field(default=None, metadata={"positional": True})
     table: T | None = field(default=None, metadata={"positional": True, "tiled": False})  # [*b, H, 1, 2R + 1]
     sinks: T | None = None
     mask: T | None = field(default=None, metadata={"masked_only": True, "hides": True})
+    mask_formulas: tuple[Formula[T], ...] = field(default=(), metadata={"masked_only": True, "hides": True})
     # Padding is -1 among the queries and -2 among the keys, so equality alone decides.
     query_segments: T | None = field(default=None, metadata={"masked_only": True, "hides": True})
     key_segments: T | None = field(default=None, metadata={"masked_only": True, "hides": True})
@@ -71,8 +75,13 @@ class Operands[T]:
     def tiled(self) -> "Operands[T]":
         return self.where(lambda _, declaration: declaration.tiled)
 
+    @property
+    def has_biases(self) -> bool:
+        """Whether there are any besides those of position."""
+        return bool(self.biases or self.bias_formulas)
+
     def leaves(self) -> list[T]:
         return jax.tree.leaves(self)
 
-    def replace(self, **changes: T | tuple[T, ...] | None) -> "Operands[T]":
+    def replace(self, **changes: T | tuple[T | Formula[T], ...] | None) -> "Operands[T]":
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]

@@ -22,7 +22,7 @@ def unsupported(problem: Problem, target: Target) -> str | None:
 
 
 def _is_plain(problem: Problem) -> bool:
-    return not (problem.operands.biases or problem.operands.table is not None or problem.settings.dropout_rate)
+    return not (problem.operands.has_biases or problem.operands.table is not None or problem.settings.dropout_rate)
 
 
 def forward_tiles(problem: Problem) -> list[tuple[int, int]]:

@@ -34,7 +34,7 @@ def _is_plain(problem: Problem, position_biases: int = 0) -> bool:
     """Whether the scores need no registers besides their own and those of so many position biases."""
     operands, settings = problem.operands, problem.settings
     given = len(operands.where(lambda _, declaration: declaration.positional).leaves())
-    return given <= position_biases and not (operands.biases or settings.dropout_rate or settings.soft_cap)
+    return given <= position_biases and not (operands.has_biases or settings.dropout_rate or settings.soft_cap)
 
 
 def forward_tiles(problem: Problem) -> list[tuple[int, int]]:

@@ -151,4 +151,5 @@ class AuxInputs:
                 return bits & (jnp.int32(1) << (31 - (steps & 31))) != 0
             case AuxKind.TILE if self.grid.transposed:
                 return layout.to_float32(layout.load_transposed(window.at[:, mine]))
-        return layout.to_float32(layout.load_tile(window.at[mine]))
+        tile = layout.load_tile(window.at[mine])
+        return tile if spec.dtype == jnp.int32 else layout.to_float32(tile)  # Folding makes tiles of any vector.

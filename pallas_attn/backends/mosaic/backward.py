@@ -160,7 +160,9 @@ class Backward:
         if computes is Pass.FUSED:  # With one tile of keys, each tile of dQ is complete at once.
             accumulated = grid.shape[0] > 1 or self.wanted.scale is not None
             dq = tensor(problem.query, aux.column_multiple, accumulated=accumulated)
-            dq = dataclasses.replace(dq, has_gaps=has_masked_tiles(problem, aux))
+            dq = dataclasses.replace(
+                dq, has_gaps=has_masked_tiles(problem, aux) or bool(block_sparsity.hiding_biases(problem))
+            )
         else:
             dq = tensor(problem.query, aux.row_multiple, accumulated=False, scaled=self.wanted.scale is None)
 

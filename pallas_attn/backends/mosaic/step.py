@@ -12,6 +12,7 @@ from pallas_attn.algorithm import dropout, scores
 from pallas_attn.algorithm.masking import Band, Frame
 from pallas_attn.algorithm.relative_bias import RelativeTiles
 from pallas_attn.algorithm.softmax import Absorbed, OnlineSoftmax
+from pallas_attn.backends.mosaic import elementwise
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec, outer_index
 from pallas_attn.backends.mosaic.head_tile import HeadTile
 from pallas_attn.backends.mosaic.outputs import BackwardOutputs, Output, Store, Sums
@@ -128,7 +129,15 @@ class Step:
             rows = lax.rem(rows, jnp.int32(spec.folded_tokens))
         lane, steps = spec.layout.column_indices(tile.height, spec.grid.columns)
         band = Band.of(tile.scalars, spec.problem.settings, spec.grid.transposed, spec.grid.ends)
-        return Frame(band=band, rows=rows, origin=lane + self.column, steps=steps, spread=self._spread)
+        return Frame(
+            band=band,
+            rows=rows,
+            origin=lane + self.column,
+            steps=steps,
+            spread=self._spread,
+            run=elementwise.run,
+            masked=self.masked,
+        )
 
     def _lies_before(self, frame: Frame) -> Array:
         """For a tile that is out of the relative bias's reach: on which side."""

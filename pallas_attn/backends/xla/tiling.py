@@ -127,7 +127,9 @@ class Tiled:
         return jnp.where(in_use, key, 0), jnp.where(in_use, value, 0)
 
     def frame(self, place: Place, tile: Operands[Array]) -> Frame:
-        band = Band.of(tile, self.problem.settings, False, self.grid.ends)
+        # Padded queries are hidden too: a formula may be NaN there, and the backward pass sums over them.
+        ends = self.problem.queries if self.problem.queries % self.grid.rows else None, self.grid.ends[1]
+        band = Band.of(tile, self.problem.settings, False, ends)
         rows = place.query + jnp.arange(self.grid.rows, dtype=jnp.int32)[:, None]
         return Frame(
             band=band,
