@@ -18,9 +18,11 @@ class Tiles:
     splits: int | None = None  # Blocks that share a row tile: by keys going forward, by query heads going backward.
     fused: bool | None = None  # Backward: one kernel that adds into dQ, or a kernel of its own for dQ.
     sum_by_matmul: bool | None = None  # Forward, on Hopper: add up each row's weights on the tensor cores.
+    bundle: int | None = None  # On Hopper: at most so many rows of the batch share each load of a dense bias.
+    bias_pass: bool | None = None  # Backward, on Hopper: a kernel of its own for the gradient of a dense bias.
 
     def __post_init__(self) -> None:
-        for name in ("rows", "columns", "stages", "splits"):
+        for name in ("rows", "columns", "stages", "splits", "bundle"):
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
                 raise ValueError(f"{name} must be a positive integer or None, got {value!r}.")
 

@@ -63,4 +63,6 @@ def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
 
 
 def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
+    if spec.computes is Pass.D_BIAS:
+        return None
     return _kernel(spec, target, spec.problem.settings.tuning.backward, backward.compute)

@@ -156,11 +156,11 @@ def _clean(tile: HeadTile, landing: Landing, first_key: Array) -> None:
     """Zeroes what lies past the key lengths: it may be NaN, and 0 * NaN is NaN."""
     if (length := tile.scalars.key_lengths) is not None:
 
-        @pl.when((first_key < length) & (length < first_key + landing.tiles.k_or_q.shape[0]))
+        @pl.when((tile.info.steps > 0) & (length < first_key + landing.tiles.k_or_q.shape[0]))
         def _() -> None:
             for ref in landing.tiles:
                 if ref is not None:
-                    zero_from(ref, length - first_key, swizzle_for(ref.shape[1], ref.dtype))
+                    zero_from(ref, jnp.maximum(length - first_key, 0), swizzle_for(ref.shape[1], ref.dtype))
 
 
 def store(tile: Array, output: Output, index: Window, column: Index) -> None:

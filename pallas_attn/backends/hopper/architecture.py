@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_attn.backends.hopper import backward, forward
+from pallas_attn.backends.hopper import backward, bias_gradient, forward
 from pallas_attn.backends.mosaic.architecture import Kernel
 from pallas_attn.backends.mosaic.head_tile import RowGradients
 from pallas_attn.backends.mosaic.layouts import MmaLayout, TileLayout
@@ -23,7 +23,7 @@ from pallas_attn.core.problem import Problem
 from pallas_attn.core.target import Target
 from pallas_attn.core.tuning import Tiles
 
-LAYOUT: TileLayout = MmaLayout(staged=True)
+LAYOUT: TileLayout = MmaLayout(staged=True, bundle_width=128)
 
 
 def unsupported(problem: Problem, target: Target) -> str | None:
@@ -50,7 +50,8 @@ def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
 
 def backward_tiles(problem: Problem, computes: Pass) -> list[tuple[int, int]]:
     held = computes.accumulator_width(problem)
-    wide = held <= 64 or (held <= 128 and _is_plain(problem))
+    has_dense_bias = any(min(bias.shape[-2:]) > 1 for bias in problem.operands.biases)
+    wide = held <= (128 if _is_plain(problem) else -1 if has_dense_bias else 64)
     return [(128, 128)] * wide + [(128, 64), (64, 64)]
 
 
@@ -83,7 +84,7 @@ def _first_that_fits(spec: Spec, kernels: Iterator[Kernel], target: Target) -> K
 
 def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
     out, key, consumers = spec.outputs.out, spec.problem.key, spec.grid.rows // LAYOUT.rows
-    turns = barriers(consumers) if consumers > 2 else None  # Two run faster left to themselves.
+    batons = barriers(consumers) if consumers > 2 else None  # Two run faster left to themselves.
     granule = math.gcd(*(x.shape[-1] for x in (out, spec.outputs.remainder) if x))
     # So narrow a matmul wastes tensor cycles, which only small heads have to spare.
     by_matmul = spec.problem.settings.tuning.forward.sum_by_matmul
@@ -91,16 +92,30 @@ def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
     ones = matrices((consumers, forward.ONES, spec.grid.columns), key.dtype) if by_matmul else None
 
     def build(depths: Depths, width: int) -> Kernel:
-        scratch = forward.Scratch(epilogue=epilogue.allocate(spec, width, granule, out.dtype), turns=turns, ones=ones)
+        scratch = forward.Scratch(epilogue=epilogue.allocate(spec, width, granule, out.dtype), batons=batons, ones=ones)
         return kernel_for(Pipeline(spec, depths, swizzle_for(key.shape[-1], key.dtype)), forward.compute, scratch)
 
     choices = _buffering(spec.problem.settings.tuning.forward, out.shape[-1], out.dtype)
     return _first_that_fits(spec, itertools.starmap(build, choices), target)
 
 
+def _bias_gradient_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
+    (output,), key = spec.outputs.dense.leaves(), spec.problem.key
+
+    def build(depths: Depths, width: int) -> Kernel:
+        buffer = epilogue.allocate(spec, width, math.gcd(spec.grid.columns, output.shape[-1]), output.dtype)
+        return kernel_for(Pipeline(spec, depths, swizzle_for(key.shape[-1], key.dtype)), bias_gradient.compute, buffer)
+
+    choices = _buffering(spec.problem.settings.tuning.backward, spec.grid.columns, output.dtype)
+    return _first_that_fits(spec, itertools.starmap(build, choices), target)
+
+
 def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
+    if spec.computes is Pass.D_BIAS:
+        return _bias_gradient_kernel(spec, target)
     outputs, grid, size, dtype = spec.outputs, spec.grid, spec.problem.key.shape[-1], spec.problem.key.dtype
     leaving = [(x.shape[-1], x.dtype) for x in RowGradients.among(outputs, spec) if x]
+    summed = backward.summed_by_bundle(spec, outputs)
     leaving += [(grid.columns, x.dtype) for x in jax.tree.leaves((outputs.dense, outputs.d_strip))]
     swizzle, is_fused = swizzle_for(size, dtype), spec.computes is Pass.FUSED
     if is_fused and outputs.dq:
@@ -121,6 +136,7 @@ def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
             epilogue=epilogue_for(dtype, width),
             wide_epilogue=epilogue_for(jnp.float32, min(max(width, 32), 64)),
             exchange=Stages.allocate(exchange, depths.resident, writes=2, readers=2) if is_fused else None,
+            bundle_sum=matrices((grid.rows, grid.columns), jnp.float32, 32) if summed else None,
         )
         return kernel_for(Pipeline(spec, depths, swizzle), backward.compute, scratch)
 

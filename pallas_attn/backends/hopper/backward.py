@@ -1,19 +1,24 @@
 """The backward kernel. Gradients that cross blocks are added in float32 by TMA."""
 
 import dataclasses
-from typing import NamedTuple
+import math
+from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.backends.mosaic.head_tile import HeadTile, RowGradients, each_head_tile
-from pallas_attn.backends.mosaic.outputs import BackwardOutputs, Output, Sums
+from pallas_attn.backends.mosaic import bundles
+from pallas_attn.backends.mosaic.head_tile import HeadTile, RowGradients, each_bundle
+from pallas_attn.backends.mosaic.outputs import BackwardOutputs, Output, OutputSpec, Sums
 from pallas_attn.backends.mosaic.refs import Ref, Window, span
+from pallas_attn.backends.mosaic.spec import Pass, Spec
 from pallas_attn.backends.mosaic.step import Step
 from pallas_attn.backends.tma import epilogue
 from pallas_attn.backends.tma.consumer import Consumer
+from pallas_attn.backends.tma.pipeline import Pipeline
 from pallas_attn.backends.tma.stages import Stages
 from pallas_attn.core.arrays import Index
 
@@ -22,90 +27,134 @@ class Scratch(NamedTuple):
     epilogue: Ref | None  # For results in the tensors' dtype. Without it they leave through a resident's buffer.
     wide_epilogue: Ref | None  # For float32.
     exchange: Stages[Ref] | None  # dSᵀ of both warpgroups, for dQ.
+    bundle_sum: Ref | None  # A tile of a bias's gradient, while the members of a bundle add to it.
+
+
+def summed_by_bundle(spec: Spec, outputs: BackwardOutputs[OutputSpec]) -> OutputSpec | None:
+    """The gradient that goes through `Scratch.bundle_sum`."""
+    shared = (x for x in outputs.dense.leaves() if bundles.sharing(x.outer, spec.problem.batch) >= spec.members > 1)
+    return next(shared, None)
+
+
+def _early_columns(pipeline: Pipeline) -> int:
+    """How much of P goes into dV before dS is made. It then takes registers in both precisions, beside dP."""
+    spec, columns = pipeline.spec, pipeline.spec.grid.columns
+    if Pass.DK not in spec.computes:
+        return columns
+    tiles = columns + spec.members * spec.computes.accumulator_width(spec.problem) // 2
+    spare = (
+        pipeline.registers.consumer - tiles - (48 if pipeline.cleans else 40 if spec.problem.settings.soft_cap else 32)
+    )
+    return max(n for n in (0, columns // 2, columns) if n // 4 <= max(spare, 0))
 
 
 def compute(consumer: Consumer, outputs: BackwardOutputs[Output], scratch: Scratch) -> None:
+    spec, shared = consumer.spec, consumer.shared
     if scratch.exchange is not None:
         scratch.exchange.open()
 
-    def run_work_tile(work: Array, steps: Array) -> Array:
-        def run(gradients: RowGradients[Ref]) -> Array:
-            loop = _Mainloop(consumer=consumer, outputs=outputs, scratch=scratch, work=work, gradients=gradients)
-            return loop.run(steps)
+    def run_work_tile(work: Array, gradients: list[RowGradients[Ref]], steps: Array) -> Array:
+        def members_of(tiles: list[HeadTile]) -> list[_Member]:
+            return [
+                _Member(
+                    consumer=consumer, outputs=outputs, scratch=scratch, work=work, tiles=tiles, index=i, gradients=x
+                )
+                for i, x in enumerate(gradients)
+            ]
 
-        accumulators = jax.tree.map(
-            lambda output: plgpu.ACC((consumer.height, output.spec.shape[-1])),
-            RowGradients.among(outputs, consumer.spec),
-        )
-        consumer.shared.resident.wait(work)
-        return pl.run_scoped(run, accumulators)
+        def run_head(n: Array, steps: Array) -> tuple[list[HeadTile], Array]:
+            head = work * spec.heads_per_tile + n
+            pl.when(n > 0)(lambda: shared.head_tiles.wait(consumer.turn(head, 0)))
+            tiles = consumer.take_bundle(head)
 
-    consumer.serve(run_work_tile)
+            def step(i: Array, sums: list[Sums[Array]], masked: bool) -> list[Sums[Array]]:
+                each = zip(members_of(tiles), sums, strict=True)
+                return [member.anchored(steps + i).step(steps + i, its_sums, masked) for member, its_sums in each]
+
+            sums = spec.each_step(tiles[0].info, 0, step, [tile.start_sums(outputs.sums) for tile in tiles])
+            for tile, its_sums in zip(tiles, sums, strict=True):
+                tile.store_sums(its_sums, outputs.sums)
+            return tiles, steps + tiles[0].info.steps
+
+        tiles, steps = each_bundle(spec, consumer.row_offset, consumer.height, run_head, steps)
+        for member in members_of(tiles):
+            member.finish()
+        return steps
+
+    def with_accumulators(work: Array, steps: Array) -> Array:
+        for member in range(spec.members):
+            shared.resident.wait(consumer.turn(work, member))
+        like = [RowGradients.among(outputs, spec)] * spec.members
+        accumulators = jax.tree.map(lambda output: plgpu.ACC((consumer.height, output.spec.shape[-1])), like)
+        return pl.run_scoped(lambda gradients: run_work_tile(work, gradients, steps), accumulators)
+
+    consumer.serve(with_accumulators)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Mainloop:
+class _Member:
+    """One batch index of a work tile."""
+
     consumer: Consumer
     outputs: BackwardOutputs[Output]
     scratch: Scratch
     work: Array
+    tiles: list[HeadTile]  # Those of the whole bundle.
+    index: int
     gradients: RowGradients[Ref]
 
-    def run(self, steps: Array) -> Array:
-        consumer, spec = self.consumer, self.consumer.spec
+    @property
+    def resident(self) -> Array:
+        return self.consumer.turn(self.work, self.index)
 
-        def run_head(n: Array, steps: Array) -> tuple[HeadTile, Array]:
-            pl.when(n > 0)(lambda: consumer.shared.head_tiles.wait(self.work * spec.heads_per_tile + n))
-            tile = consumer.take(self.work * spec.heads_per_tile + n)
+    def anchored(self, step: Array) -> "_Member":
+        return dataclasses.replace(self, consumer=self.consumer.anchored(self.consumer.turn(step, self.index)))
 
-            def step(i: Array, sums: Sums[Array], masked: bool) -> Sums[Array]:
-                anchored = dataclasses.replace(self, consumer=consumer.anchored(steps + i))
-                return anchored._step(tile, steps + i, sums, masked)
-
-            tile.store_sums(spec.each_step(tile.info, 0, step, tile.start_sums(self.outputs.sums)), self.outputs.sums)
-            return tile, steps + tile.info.steps
-
-        tile, steps = each_head_tile(spec, consumer.row_offset, consumer.height, run_head, steps)
+    def finish(self) -> None:
         borrows_resident = self.scratch.epilogue is None and any(map(self._is_narrow, jax.tree.leaves(self.outputs)))
         if not borrows_resident:
-            consumer.shared.resident.release(self.work)
-        tile.store_row_gradients(self.gradients, self.outputs, self._store)
+            self.consumer.shared.resident.release(self.resident)
+        self.tiles[self.index].store_row_gradients(self.gradients, self.outputs, self._store)
         if borrows_resident:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            consumer.shared.resident.release(self.work)
-        return steps
+            self.consumer.shared.resident.release(self.resident)
 
-    def _step(self, tile: HeadTile, n: Array, sums: Sums[Array], masked: bool) -> Sums[Array]:
+    def step(self, count: Array, sums: Sums[Array], masked: bool) -> Sums[Array]:
         """The names are those of keys as rows. For dQ on its own, K and V trade places with Q and dO."""
-        consumer, shared, exchange, (dk, dv) = (
-            self.consumer,
-            self.consumer.shared,
-            self.scratch.exchange,
-            self.gradients,
-        )
+        consumer, shared, exchange = self.consumer, self.consumer.shared, self.scratch.exchange
+        n, (dk, dv) = consumer.turn(count, self.index), self.gradients
         query, d_out = shared.k_or_q.at(n).tensor, shared.v_or_do.at(n)
         shared.k_or_q.wait(n)
         shared.v_or_do.wait(n)
         if exchange is not None:
             # Early, because from JAX 0.12.2 a wait between making dS and storing it causes spills.
             exchange.acquire(n)
-        step, (key, value) = consumer.step(tile, n, masked), consumer.residents(self.work)
+        step = consumer.step(self.tiles[self.index], count, masked, self.index)
+        key, value = consumer.residents(self.resident)
+        early = _early_columns(consumer.pipeline)
 
         def differentiate(products: Ref, d_weights: Ref | None) -> tuple[Array | None, Sums[Array]]:
             """The exponentials run under the matmul for dP, and dS under the one for dV."""
             plgpu.wgmma(products, key, query.transpose((1, 0)))  # Sᵀ = K·Qᵀ
             if d_weights is not None:
                 plgpu.wgmma(d_weights, value, d_out.transpose((1, 0)))  # dPᵀ = V·dOᵀ
-            scored = consumer.score(step, n, plgpu.wgmma_accumulator_load(products, wait_n=int(d_weights is not None)))
+            loaded = plgpu.wgmma_accumulator_load(products, wait_n=int(d_weights is not None))
+            scored = consumer.score(step, count, loaded, self.index)
             weights = step.weights(scored)
             if dv is not None:
-                plgpu.wgmma(dv, step.drop(weights, scored).astype(d_out.dtype), d_out)  # dV += Pᵀ·dO
+                dropped = step.drop(weights, scored)
+            if dv is not None and early:
+                plgpu.wgmma(dv, dropped[:, :early].astype(d_out.dtype), d_out.at[:early])  # dV += Pᵀ·dO
             if d_weights is None:
                 return None, sums
-            loaded = plgpu.wgmma_accumulator_load(d_weights, wait_n=int(dv is not None))
+            # A bundle's sum needs the registers that P has until dV is done.
+            overlaps = dv is not None and early > 0 and not self.index
+            loaded = plgpu.wgmma_accumulator_load(d_weights, wait_n=int(overlaps))
             if dv is None:
                 shared.v_or_do.release(n)
             d_products, new_sums = step.differentiate(scored, weights, loaded, sums, self.outputs, self._store)
+            if dv is not None and early < query.shape[0]:
+                plgpu.wgmma(dv, dropped[:, early:].astype(d_out.dtype), d_out.at[early:])
             return d_products.astype(query.dtype), new_sums
 
         accumulator = plgpu.ACC((consumer.height, query.shape[0]))
@@ -129,7 +178,10 @@ class _Mainloop:
         both[span(consumer.row_offset, height)] = d_products
         plgpu.commit_smem()
         plgpu.barrier_arrive(exchange.full.at[exchange.stage(n)])
-        query, key = shared.k_or_q.at(n).tensor, shared.resident.at(self.work).k_or_q
+        query, key = (
+            shared.k_or_q.at(n).tensor,
+            shared.resident.at(self.resident + (n >> 30) * (len(self.tiles) > 1)).k_or_q,
+        )
         column: Index = 0
         if query.shape[0] == height:
             column = consumer.index * (key.shape[1] // 2)
@@ -153,11 +205,22 @@ class _Mainloop:
         return output.spec.dtype == self.consumer.spec.problem.key.dtype
 
     def _store(self, tile: Array, output: Output, index: Window, column: Index) -> None:
-        consumer = self.consumer
-        if output.spec.accumulated and consumer.spec.problem.settings.reproducible:
+        consumer, spec = self.consumer, self.consumer.spec
+        if output.spec.accumulated and self.index and math.prod(spec.problem.batch) % spec.members:
+            is_repeat = self.tiles[self.index].info.batch == self.tiles[self.index - 1].info.batch
+            tile = tile * jnp.where(is_repeat, jnp.float32(0), jnp.float32(1))
+        if output.spec.accumulated and spec.problem.settings.reproducible:
             plgpu.wait_smem_to_gmem(0)  # Earlier sums into the same place finish first.
+        if self.scratch.bundle_sum is not None and output.spec is summed_by_bundle(
+            spec, cast("BackwardOutputs[OutputSpec]", spec.outputs)
+        ):
+            so_far = self.scratch.bundle_sum.at[span(consumer.row_offset, consumer.height)]
+            tile = tile + spec.layout.load_tile(so_far) if self.index else tile
+            if self.index < spec.members - 1:
+                so_far[...] = tile
+                return
         if (buffer := self.scratch.epilogue if self._is_narrow(output) else self.scratch.wide_epilogue) is None:
-            panels = [consumer.residents(self.work).k_or_q]
+            panels = [consumer.residents(self.resident).k_or_q]
         else:
             panels = epilogue.panels_of(buffer, consumer.index)
         epilogue.send(panels, tile, output, index, column)

@@ -54,6 +54,7 @@ class MosaicBackend:
             given=_widened(problem),
             inputs=inputs._replace(problem=_widened(inputs.problem), d_out=_widen(inputs.d_out)),
             wanted=wanted.shapes(problem),
+            is_final=True,
             target=target,
         )
 

@@ -23,13 +23,14 @@ from jax import Array, ShapeDtypeStruct
 from pallas_attn.algorithm import block_sparsity, dropout, scores
 from pallas_attn.algorithm.block_sparsity import TileGrid
 from pallas_attn.algorithm.relative_bias import RelativeTiles, Strip
+from pallas_attn.backends.mosaic import bundles
 from pallas_attn.backends.mosaic.architecture import Architecture, Kernel, NoTilesFit, first_that_fits
 from pallas_attn.backends.mosaic.aux_inputs import AuxInputs, AuxTree
 from pallas_attn.backends.mosaic.float16 import BackwardInputs
 from pallas_attn.backends.mosaic.launch import launch
 from pallas_attn.backends.mosaic.outputs import BackwardOutputs, OutputSpec, Sums, flat_shape
 from pallas_attn.backends.mosaic.schedule import Schedule
-from pallas_attn.backends.mosaic.spec import BackwardSpec, LaunchSpec, Pass, Tensors, has_masked_tiles
+from pallas_attn.backends.mosaic.spec import BackwardSpec, LaunchSpec, Pass, Tensors
 from pallas_attn.core.arrays import Scalar, Shape, fill_in, map_present, per_token, round_up, sum_to
 from pallas_attn.core.operands import Operands
 from pallas_attn.core.passes import Gradients
@@ -42,11 +43,16 @@ NAMES = {
     Pass.DK: "d_key",
     Pass.DV: "d_value",
     Pass.DQ: "d_query",
+    Pass.D_BIAS: "d_bias",
 }
 
 
 def _is_by_query(x: ShapeDtypeStruct) -> bool:
     return x.shape[-2] > 1 and x.shape[-1] == 1
+
+
+def _is_dense(x: ShapeDtypeStruct) -> bool:
+    return min(x.shape[-2:]) > 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +61,7 @@ class Backward:
     given: Problem  # Its tensors have the dtype of the gradients.
     inputs: BackwardInputs
     wanted: Operands[ShapeDtypeStruct]
+    is_final: bool  # Nothing will be added to the gradients, so they may be rounded.
     target: Target
 
     @property
@@ -66,9 +73,30 @@ class Backward:
         return cast("Gradients[Array]", functools.reduce(fill_in, parts))
 
     def choose(self) -> list[tuple[BackwardSpec, Kernel]]:
+        apart, rest = [], self.wanted
+        for gradient in filter(self._prefers_own_pass, self.wanted.tiled.leaves()):
+            with contextlib.suppress(NoTilesFit):
+                alone = dataclasses.replace(self, wanted=self.wanted.where(lambda x, _: x is gradient))  # noqa: B023
+                apart.append(alone._choose(Pass.D_BIAS))
+                rest = rest.where(lambda x, _: x is not gradient)  # noqa: B023
+        return dataclasses.replace(self, wanted=rest)._choose_for_tensors() + apart
+
+    def _choose(self, computes: Pass) -> tuple[BackwardSpec, Kernel]:
+        return first_that_fits(
+            self._candidates(computes), lambda spec: self.architecture.backward_kernel(spec, self.target)
+        )
+
+    def _prefers_own_pass(self, gradient: ShapeDtypeStruct) -> bool:
+        """That repeats two matmuls, but spares clearing, transposing and rounding a float32 copy of the gradient."""
+        problem, settings = self.problem, self.problem.settings
+        if not _is_dense(gradient) or settings.tuning.backward.bias_pass is not None:
+            return _is_dense(gradient) and bool(settings.tuning.backward.bias_pass)
+        sharers = math.prod(problem.batch) * problem.heads // math.prod(gradient.shape[:-2])
+        return settings.reproducible or sharers <= (24 if bundles.has_sparse_rows(problem) else 1)
+
+    def _choose_for_tensors(self) -> list[tuple[BackwardSpec, Kernel]]:
         def chosen(*passes: Pass) -> list[tuple[BackwardSpec, Kernel]]:
-            build = functools.partial(self.architecture.backward_kernel, target=self.target)
-            return [first_that_fits(self._candidates(computes), build) for computes in passes]
+            return list(map(self._choose, passes))
 
         # A warpgroup has registers for dK and dV together only at the smaller head sizes.
         if Pass.FUSED.accumulator_width(self.problem) > 256:
@@ -84,10 +112,13 @@ class Backward:
             return False
         # With a few tiles of keys, clearing and rounding a float32 dQ takes longer than two more small matmuls.
         is_short = 128 < problem.keys <= 512 and problem.key.shape[-1] <= 64 and not settings.dropout_rate
+        is_short &= not any(min(bias.shape[-2:]) > 1 for bias in problem.operands.biases)  # It would be read again.
         return not is_short if (fused := settings.tuning.backward.fused) is None else fused
 
     def _wanted_from(self, computes: Pass) -> Operands[ShapeDtypeStruct]:
         """Those that a launch makes from its dS. It can sum only along its columns."""
+        if computes is Pass.D_BIAS:
+            return self.wanted
         wanted = self.wanted.replace(scale=None)  # That one comes from dQ.
         return wanted.where(lambda x, _: computes is Pass.DQ if _is_by_query(x) else Pass.DK in computes)
 
@@ -108,25 +139,37 @@ class Backward:
             aux = AuxInputs(AuxTree(problem.operands.tiled.replace(sinks=None), relative, stats, gains), grid, layout)
             heads_per_tile = self._heads_per_tile(grid)
             outputs = self._outputs(computes, aux, strip, heads_per_tile)
-            schedule = Schedule.of(
-                problem,
-                aux,
-                heads=problem.heads // heads_per_tile,
-                row_tiles=grid.shape[0],
-                cores=self.target.cores,
-                accumulated=[x.outer for x in jax.tree.leaves((outputs.dense, outputs.d_strip))],
-            )
-            yield LaunchSpec(
-                name=f"attention_{NAMES[computes]}",
-                computes=computes,
-                problem=problem,
-                aux=aux,
-                strip=strip,
-                resident=resident,
-                streamed=streamed,
-                schedule=schedule,
-                outputs=outputs,
-                heads_per_tile=heads_per_tile,
+            for members, schedule in self._schedules(computes, aux, outputs, problem.heads // heads_per_tile):
+                yield LaunchSpec(
+                    name=f"attention_{NAMES[computes]}",
+                    computes=computes,
+                    problem=problem,
+                    aux=aux,
+                    strip=strip,
+                    resident=resident,
+                    streamed=streamed,
+                    schedule=schedule,
+                    outputs=outputs,
+                    heads_per_tile=heads_per_tile,
+                    members=members,
+                    key_splits=grid.shape[1] if computes is Pass.D_BIAS else 1,
+                )
+
+    def _schedules(
+        self, computes: Pass, aux: AuxInputs, outputs: BackwardOutputs[OutputSpec], heads: int
+    ) -> Iterator[tuple[int, Schedule]]:
+        """One for each size of bundle."""
+        problem, cores, (row_tiles, column_tiles) = self.problem, self.target.cores, aux.grid.shape
+        outers = [x.outer for x in jax.tree.leaves((outputs.dense, outputs.d_strip))]
+        if computes is Pass.D_BIAS:
+            yield 1, Schedule(batch_size=1, heads=math.prod(*outers), row_tiles=row_tiles * column_tiles, cores=cores)
+            return
+        most = min(2 * aux.layout.bundle_width // computes.accumulator_width(problem), 2)  # Four spill at any size.
+        asked, work_tiles = problem.settings.tuning.backward.bundle, math.prod(problem.batch) * heads * row_tiles
+        for n in bundles.sizes(problem, aux, most=most, asked=asked, work_tiles=work_tiles, cores=cores):
+            yield (
+                n,
+                Schedule.of(problem, aux, heads=heads, row_tiles=row_tiles, cores=cores, members=n, accumulated=outers),
             )
 
     def _heads_per_tile(self, grid: TileGrid) -> int:
@@ -160,13 +203,16 @@ class Backward:
         if computes is Pass.FUSED:  # With one tile of keys, each tile of dQ is complete at once.
             accumulated = grid.shape[0] > 1 or self.wanted.scale is not None
             dq = tensor(problem.query, aux.column_multiple, accumulated=accumulated)
-            dq = dataclasses.replace(
-                dq, has_gaps=has_masked_tiles(problem, aux) or bool(block_sparsity.hiding_biases(problem))
-            )
         else:
             dq = tensor(problem.query, aux.row_multiple, accumulated=False, scaled=self.wanted.scale is None)
 
-        dense = round_up(problem.keys, aux.row_multiple), round_up(problem.queries, max(aux.column_multiple, 32))
+        def dense(gradient: ShapeDtypeStruct, operand: Array) -> OutputSpec:
+            outer, (rows, columns) = gradient.shape[:-2], grid.extent
+            spec = in_place(outer, round_up(rows, aux.row_multiple), round_up(columns, max(aux.column_multiple, 32)))
+            if computes is not Pass.D_BIAS:
+                return spec
+            return dataclasses.replace(spec, accumulated=False, dtype=operand.dtype if self.is_final else jnp.float32)
+
         by_row = OutputSpec(
             shape=(math.prod(problem.batch), problem.heads, grid.shape[0] * grid.rows), dtype=jnp.float32
         )
@@ -179,15 +225,18 @@ class Backward:
             dk=dk if Pass.DK in computes else None,
             dv=dv if Pass.DV in computes else None,
             dq=dq if Pass.DQ in computes else None,
-            dense=wanted.tiled.map(lambda x, _: in_place(x.shape[:-2], *dense) if min(x.shape[-2:]) > 1 else None),
+            dense=map_present(dense, wanted.tiled.where(lambda x, _: _is_dense(x)), problem.operands),
             d_strip=d_strip,
-            sums=Sums(wanted.tiled.map(lambda x, _: by_row if min(x.shape[-2:]) == 1 else None), ends),
+            sums=Sums(wanted.tiled.map(lambda x, _: None if _is_dense(x) else by_row), ends),
         )
 
     def _run(self, spec: BackwardSpec, kernel: Kernel) -> Gradients[Array | None]:
         """The gradients that one launch computes, and `None` for the others."""
         problem, specs, gains = self.given, spec.outputs, self.inputs.gains
-        outputs = launch(spec, kernel, block_sparsity.classify(self.problem, spec.grid, spec.strip))
+        block_mask = block_sparsity.classify(self.problem, spec.grid, spec.strip)
+        if spec.computes is Pass.FUSED and specs.dq and not specs.dq.accumulated:  # Every tile must be written.
+            block_mask = block_mask._replace(nonempty=jnp.ones_like(block_mask.nonempty))
+        outputs = launch(spec, kernel, block_mask)
 
         def restore(
             x: Array | None, output: OutputSpec | None, like: Array, gain: Array | None, factor: Scalar | None
@@ -221,7 +270,8 @@ class Backward:
             return spec.grid.orient(x[..., : spec.grid.extent[0]].reshape(*problem.batch, problem.heads, -1, 1))
 
         def from_dense(x: Array, like: ShapeDtypeStruct) -> Array:
-            return x[:, : problem.keys, : problem.queries].swapaxes(1, 2).reshape(like.shape)
+            rows, columns = spec.grid.extent
+            return spec.grid.orient(x[:, :rows, :columns]).reshape(like.shape).astype(like.dtype)
 
         sums = jax.tree.map(from_rows, outputs.sums)
         gradients = fill_in(

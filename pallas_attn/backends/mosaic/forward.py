@@ -19,7 +19,7 @@ from pallas_attn.algorithm import block_sparsity, remainder, softmax
 from pallas_attn.algorithm.block_sparsity import BlockMask, TileGrid
 from pallas_attn.algorithm.relative_bias import Strip
 from pallas_attn.algorithm.scores import Units
-from pallas_attn.backends.mosaic import float16
+from pallas_attn.backends.mosaic import bundles, float16
 from pallas_attn.backends.mosaic.architecture import Architecture, Kernel, first_that_fits
 from pallas_attn.backends.mosaic.aux_inputs import AuxInputs, AuxTree
 from pallas_attn.backends.mosaic.folding import Folding
@@ -106,22 +106,29 @@ def _candidates(architecture: Architecture, given: Problem, like: Problem, targe
         # It has the output's dtype until it has left the kernel.
         words = dataclasses.replace(out, shape=(*out.shape[:-1], remainder_width(out.shape[-1])))
         statistic = OutputSpec(shape=(splits * batch_size, problem.heads, grid.shape[0] * rows), dtype=jnp.float32)
-        yield LaunchSpec(
-            name="attention_decode" if splits > 1 or is_folded else "attention_forward",
-            computes=Pass.FORWARD,
-            problem=problem,
-            aux=aux,
-            strip=strip,
-            resident=Tensors(problem.query, None),
-            streamed=Tensors(problem.key, problem.value),
-            schedule=Schedule.of(
-                problem, aux, heads=problem.heads, row_tiles=grid.shape[0] * splits, cores=target.cores
-            ),
-            outputs=Attended(
-                out,
-                SoftmaxStats(row_max=statistic, log_sum=statistic),
-                words if like.keeps_remainder and splits == 1 else None,
-            ),
-            key_splits=splits,
-            folded_tokens=given.queries if is_folded else 0,
-        )
+        row_tiles = grid.shape[0] * splits
+        most = layout.bundle_width // problem.value.shape[-1] if splits == 1 else 1
+        work_tiles = batch_size * problem.heads * row_tiles
+        for members in bundles.sizes(
+            problem, aux, most=most, asked=tuning.bundle, work_tiles=work_tiles, cores=target.cores
+        ):
+            yield LaunchSpec(
+                name="attention_decode" if splits > 1 or is_folded else "attention_forward",
+                computes=Pass.FORWARD,
+                problem=problem,
+                aux=aux,
+                strip=strip,
+                resident=Tensors(problem.query, None),
+                streamed=Tensors(problem.key, problem.value),
+                schedule=Schedule.of(
+                    problem, aux, heads=problem.heads, row_tiles=row_tiles, cores=target.cores, members=members
+                ),
+                members=members,
+                outputs=Attended(
+                    out,
+                    SoftmaxStats(row_max=statistic, log_sum=statistic),
+                    words if like.keeps_remainder and splits == 1 else None,
+                ),
+                key_splits=splits,
+                folded_tokens=given.queries if is_folded else 0,
+            )

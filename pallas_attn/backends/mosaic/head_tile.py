@@ -18,6 +18,8 @@ from pallas_attn.core.arrays import Index, Scalar
 from pallas_attn.core.operands import Operands
 from pallas_attn.core.passes import Attended, remainder_width
 
+type _Summary = tuple[TileInfo, list[Array]]  # What outlives a head tile's loop: its scalars.
+
 
 class RowGradients[T](NamedTuple):
     """The gradients that stay on chip for a whole work tile. A pass has those that are not `None`."""
@@ -123,19 +125,38 @@ class HeadTile:
         store(dq * self.gains.dq if output.spec.scaled else dq, output, index, column)
 
 
+def each_bundle[C](
+    spec: Spec, row_offset: Index, height: int, body: Callable[[Array, C], tuple[list[HeadTile], C]], carry: C
+) -> tuple[list[HeadTile], C]:
+    """Runs `body(n, carry)` for each head of a work tile. It returns a head tile for each member.
+
+    The last come back, to store what the heads have summed.
+    """
+    scalars, zero = spec.aux.of(AuxKind.SCALAR), jnp.int32(0)
+
+    def run(n: Array, state: tuple[list[_Summary], C]) -> tuple[list[_Summary], C]:
+        tiles, carry = body(n, state[1])
+        return [(tile.info, [tile.held[aux] for aux in scalars]) for tile in tiles], carry
+
+    start = [(TileInfo._make(zero for _ in TileInfo._fields), [aux.decode(zero) for aux in scalars])] * spec.members
+    summaries, carry = lax.fori_loop(zero, jnp.int32(spec.heads_per_tile), run, (start, carry))
+    tiles = [
+        HeadTile(
+            spec=spec, info=info, held=dict(zip(scalars, values, strict=True)), row_offset=row_offset, height=height
+        )
+        for info, values in summaries
+    ]
+    return tiles, carry
+
+
 def each_head_tile[C](
     spec: Spec, row_offset: Index, height: int, body: Callable[[Array, C], tuple[HeadTile, C]], carry: C
 ) -> tuple[HeadTile, C]:
-    """Runs `body(n, carry)` for each head of a work tile. The last comes back, to store what they have summed."""
-    scalars = spec.aux.of(AuxKind.SCALAR)
+    """`each_bundle`, for an architecture that makes no bundles."""
 
-    def run(n: Array, state: tuple[TileInfo, list[Array], C]) -> tuple[TileInfo, list[Array], C]:
-        *_, carry = state
+    def alone(n: Array, carry: C) -> tuple[list[HeadTile], C]:
         tile, carry = body(n, carry)
-        return tile.info, [tile.held[aux] for aux in scalars], carry
+        return [tile], carry
 
-    zero = jnp.int32(0)
-    start = TileInfo._make(zero for _ in TileInfo._fields), [aux.decode(zero) for aux in scalars], carry
-    info, values, carry = lax.fori_loop(zero, jnp.int32(spec.heads_per_tile), run, start)
-    held = dict(zip(scalars, values, strict=True))
-    return HeadTile(spec=spec, info=info, held=held, row_offset=row_offset, height=height), carry
+    (tile,), carry = each_bundle(spec, row_offset, height, alone, carry)
+    return tile, carry

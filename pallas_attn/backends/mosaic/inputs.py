@@ -1,6 +1,7 @@
 """A kernel's inputs in global memory, and where a tile finds its part of each."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -9,11 +10,12 @@ from jax import Array
 
 from pallas_attn.algorithm import block_sparsity
 from pallas_attn.algorithm.block_sparsity import BlockMask, TileIterator
+from pallas_attn.backends.mosaic import bundles
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec, outer_index
 from pallas_attn.backends.mosaic.outputs import flat_shape
-from pallas_attn.backends.mosaic.refs import Ref
+from pallas_attn.backends.mosaic.refs import Ref, divide
 from pallas_attn.backends.mosaic.schedule import WorkTile
-from pallas_attn.backends.mosaic.spec import Spec, Tensors, TileInfo
+from pallas_attn.backends.mosaic.spec import Pass, Spec, Tensors, TileInfo
 from pallas_attn.core.arrays import Index, Shape, pad_axes
 
 
@@ -21,8 +23,24 @@ class InputTree[T](NamedTuple):
     resident: Tensors[T]
     streamed: Tensors[T]
     aux: list[T]
-    records: T  # Those of the block mask.
+    records: T  # Those of the block mask: [outer, row tiles, record].
+    sharers: T | None  # For a bias's gradient: the heads, counted through the batch, that share each of its own.
     order: T | None  # The row tiles from the longest to the shortest, where that is not known while tracing.
+
+
+def for_work_tiles(spec: Spec, block_mask: BlockMask) -> BlockMask:
+    """The block mask with a row for each work tile, and a column for each of its possible steps."""
+    if spec.computes is Pass.D_BIAS:
+        return jax.tree.map(lambda x: _by_sharer(spec, x.reshape(*x.shape[:-2], -1))[None], block_mask)
+    return block_mask if spec.members == 1 else bundles.block_mask(block_mask, spec.problem.batch, spec.members)
+
+
+def _by_sharer(spec: Spec, x: Array) -> Array:
+    """`[*b, h, n]` as `[the gradient's own heads, n, the heads that share each]`."""
+    (output,), heads = jax.tree.leaves(spec.outputs), (*spec.problem.batch, spec.problem.heads)
+    shared = [axis for axis, size in enumerate(output.outer) if size == 1]
+    x = jnp.moveaxis(jnp.broadcast_to(x, (*heads, x.shape[-1])), shared, range(-len(shared), 0))
+    return x.reshape(math.prod(output.outer), -1, math.prod(heads) // math.prod(output.outer))
 
 
 def arrays_for(spec: Spec, block_mask: BlockMask) -> InputTree[Array]:
@@ -30,7 +48,11 @@ def arrays_for(spec: Spec, block_mask: BlockMask) -> InputTree[Array]:
     records = records.reshape(-1, *records.shape[-2:])
     rules = spec.aux.tree.operands.where(lambda _, declaration: declaration.hides).leaves()
     is_uneven = any(rule.kind in (AuxKind.ROWS, AuxKind.BITS) for rule in rules)
-    if is_uneven and schedule.row_tiles >= 8 and schedule.work_ids > schedule.cores:
+    sharers = None
+    if spec.computes is Pass.D_BIAS:
+        heads = (*spec.problem.batch, spec.problem.heads)
+        sharers = _by_sharer(spec, jnp.arange(math.prod(heads), dtype=jnp.int32).reshape(*heads, 1))[:, 0]
+    elif is_uneven and schedule.row_tiles >= 8 and schedule.work_ids > schedule.cores:
         order = jnp.argsort(-records[..., block_sparsity.STEPS], dtype=jnp.int32)
 
     def flat(x: Array, multiple: int) -> Array:
@@ -42,6 +64,7 @@ def arrays_for(spec: Spec, block_mask: BlockMask) -> InputTree[Array]:
         streamed=jax.tree.map(lambda x: flat(x, spec.aux.column_multiple), spec.streamed),
         aux=spec.aux.arrays(),
         records=records,
+        sharers=sharers,
         order=order,
     )
 
@@ -57,7 +80,9 @@ class Inputs:
         spec, first_head = self.spec, work.head * self.spec.heads_per_tile
 
         def outer(head: Array) -> Index:
-            return outer_index(self.records_outer, spec.problem.batch, work.batch, head)
+            is_regrouped = spec.members > 1 or spec.computes is Pass.D_BIAS
+            batch_shape = (spec.schedule.batch_size,) if is_regrouped else spec.problem.batch
+            return outer_index(self.records_outer, batch_shape, work.batch, head)
 
         if self.refs.order is not None:
             row_tile = self.refs.order[outer(first_head), work.rank]
@@ -69,6 +94,20 @@ class Inputs:
             steps=tiles.steps, masked_steps=tiles.masked_steps, batch=work.batch, head=first_head + n, row_tile=row_tile
         )
         return info, tiles
+
+    def member(self, info: TileInfo, n: Index) -> TileInfo:
+        """The head tile of a bundle's `n`th member. A short bundle repeats its last."""
+        if self.spec.members == 1:
+            return info
+        return info._replace(
+            batch=jnp.minimum(info.batch * self.spec.members + n, math.prod(self.spec.problem.batch) - 1)
+        )
+
+    def sharer(self, info: TileInfo, n: Index) -> TileInfo:
+        """For a bias's gradient: the head tile of the `n`th head that shares a work tile."""
+        assert self.refs.sharers is not None
+        batch, head = divide(self.refs.sharers[info.head, n], self.spec.problem.heads)
+        return info._replace(batch=batch, head=head)
 
     def _locate(self, aux: AuxSpec, info: TileInfo) -> tuple[Ref, Index]:
         array = self.refs.aux[self.spec.aux.specs.index(aux)]

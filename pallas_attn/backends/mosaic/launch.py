@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.algorithm.block_sparsity import BlockMask
 from pallas_attn.backends.mosaic.architecture import Buffers, Kernel
-from pallas_attn.backends.mosaic.inputs import Inputs, InputTree, arrays_for
+from pallas_attn.backends.mosaic.inputs import Inputs, InputTree, arrays_for, for_work_tiles
 from pallas_attn.backends.mosaic.outputs import BackwardOutputs, Output, OutputSpec
 from pallas_attn.backends.mosaic.refs import Ref
 from pallas_attn.backends.mosaic.spec import BackwardSpec, ForwardSpec, Spec
@@ -25,11 +25,12 @@ def launch(spec: Spec, kernel: Kernel, block_mask: BlockMask) -> Attended[Array]
     needs_counter = kernel.blocks < spec.schedule.work_ids
     counter = OutputSpec(shape=(1,), dtype=jnp.int32, accumulated=True) if needs_counter else None
     specs, tree = jax.tree.flatten((spec.outputs, counter))
+    block_mask = for_work_tiles(spec, block_mask)
     arrays = arrays_for(spec, block_mask)
     zeroed: dict[int, Any] = {
         i: jax.new_ref(zeros_after((arrays.resident, arrays.streamed), x.shape, x.dtype))
         for i, x in enumerate(specs)
-        if x.accumulated or x.has_gaps
+        if x.accumulated
     }
     fresh = {i: jax.ShapeDtypeStruct(x.shape, x.dtype) for i, x in enumerate(specs) if i not in zeroed}
 

@@ -18,6 +18,9 @@ class TileLayout:
     # Whether operands come through shared memory, by copies that stop at an array's edge. If not, they are read
     # straight from global memory, and every array is padded to whole tiles.
     staged: bool
+    # The columns of float32 results that a warpgroup can keep for a bundle of batch indices, going forward. It can
+    # keep twice as many going backward.
+    bundle_width: int = 0
 
     def zeros(self, *shape: int) -> Array:
         """A tile, or one number for each of its rows."""

@@ -18,7 +18,6 @@ class OutputSpec:
     shape: Shape
     dtype: DTypeLike
     accumulated: bool = False  # Several tiles add into each place.
-    has_gaps: bool = False  # The kernel may leave parts unwritten, which must then be zero.
     scaled: bool = True  # The kernel applies a gradient's last factor. If not, XLA does once the sum is complete.
     outer: Shape = ()  # For the gradient of an operand: the axes `[*b, h]` that its first axis stands for.
 
@@ -49,7 +48,7 @@ class BackwardOutputs[T](NamedTuple):
     dk: T | None
     dv: T | None
     dq: T | None
-    dense: Operands[T]  # Gradients of operands of the size of the scores, as [outer, S, T].
+    dense: Operands[T]  # Gradients of operands of the size of the scores, as [outer, rows, columns].
     d_strip: T | None  # [outer, copies, rows, width]
     sums: Sums[T]
 

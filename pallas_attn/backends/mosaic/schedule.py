@@ -15,7 +15,7 @@ from pallas_attn.core.problem import Problem
 
 
 class WorkTile(NamedTuple):
-    batch: Array  # The index into the flattened batch.
+    batch: Array  # The index into the flattened batch, or that of a bundle.
     head: Array  # Among the heads, or among the runs of them that share a work tile.
     rank: Array  # Of its row tile: the longest comes first.
 
@@ -34,18 +34,26 @@ class Schedule:
 
     @staticmethod
     def of(
-        problem: Problem, aux: AuxInputs, *, heads: int, row_tiles: int, cores: int, accumulated: Sequence[Shape] = ()
+        problem: Problem,
+        aux: AuxInputs,
+        *,
+        heads: int,
+        row_tiles: int,
+        cores: int,
+        members: int = 1,
+        accumulated: Sequence[Shape] = (),
     ) -> "Schedule":
         """`accumulated` has the axes `[*b, h]` of each operand's gradient that is added up in place."""
         batch_size = math.prod(problem.batch)
-        plain = Schedule(batch_size=batch_size, heads=heads, row_tiles=row_tiles, cores=cores)
+        bundles = -(-batch_size // members)
+        plain = Schedule(batch_size=bundles, heads=heads, row_tiles=row_tiles, cores=cores)
         if problem.settings.reproducible and accumulated:
             over_batch = any(math.prod(outer[:-1]) < batch_size for outer in accumulated)
             over_heads = any(outer[-1] == 1 for outer in accumulated)
-            chained = batch_size**over_batch * heads**over_heads
+            chained = bundles**over_batch * heads**over_heads
             return dataclasses.replace(plain, batch_first=over_batch, chained=chained)
         if any(math.prod(bias.outer[:-1]) < batch_size and bias.outer[-1] > 1 for bias in aux.of(AuxKind.TILE)):
-            return dataclasses.replace(plain, batch_first=True, l2_group=min(batch_size, 16))
+            return dataclasses.replace(plain, batch_first=True, l2_group=min(bundles, 16))
         return dataclasses.replace(plain, l2_group=1 if aux.grid.transposed else problem.group)
 
     @property

@@ -7,6 +7,8 @@ and each step of a head tile streams one column tile of two tensors past them.
     forward          queries    Q           K, V
     dK, dV or both   keys       K, V        Q, dO
     dQ on its own    queries    Q, dO       K, V
+
+In the pass for a bias's gradient, a work tile is one tile of scores, and each step brings another head that shares it.
 """
 
 import dataclasses
@@ -36,6 +38,7 @@ class Pass(enum.Flag):
     DK = enum.auto()
     DV = enum.auto()
     DQ = enum.auto()
+    D_BIAS = enum.auto()
     FUSED = DK | DV | DQ
 
     @property
@@ -77,6 +80,7 @@ class LaunchSpec[Outputs]:
     schedule: Schedule
     outputs: Outputs
     heads_per_tile: int = 1  # The head tiles in each work tile.
+    members: int = 1  # Of a bundle: the batch indices in each work tile.
     key_splits: int = 1  # So many work tiles share each row tile.
     folded_tokens: int = 0  # If heads are folded into the rows: the rows of each head.
 
@@ -90,6 +94,10 @@ class LaunchSpec[Outputs]:
 
     def first_row(self, info: TileInfo) -> Array:
         return divide(info.row_tile, self.key_splits)[0] * self.grid.rows
+
+    def only_column(self, info: TileInfo) -> Array:
+        """Where a work tile starts if each column tile has its own."""
+        return divide(info.row_tile, self.key_splits)[1] * self.grid.columns
 
     def head_among(self, heads: int, info: TileInfo) -> Array:
         """The head that a head tile uses, in a tensor with so many."""

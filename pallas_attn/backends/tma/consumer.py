@@ -52,17 +52,18 @@ class Consumer:
             if stages is not None:
                 stages.open()
 
-        def peek(work: Array) -> Array:
-            n = work * self.spec.heads_per_tile
+        def peek(work: Array, steps: Array) -> Array:
+            n = self.pipeline.first_head_tile(work, steps)
             shared.head_tiles.wait(n)
             return shared.metadata[self.pipeline.info_word(n) + TileInfo._fields.index("steps")]
 
         def run_work_tile(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             _, work, steps = state
             steps = body(work, steps)
-            return peek(work + 1), work + 1, steps
+            return peek(work + 1, steps), work + 1, steps
 
-        lax.while_loop(lambda state: state[0] >= 0, run_work_tile, (peek(jnp.int32(0)), jnp.int32(0), jnp.int32(0)))
+        zero = jnp.int32(0)
+        lax.while_loop(lambda state: state[0] >= 0, run_work_tile, (peek(zero, zero), zero, zero))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def take(self, n: Array) -> HeadTile:
@@ -77,6 +78,22 @@ class Consumer:
         shared.head_tiles.release(n)
         return HeadTile(spec=self.spec, info=info, held=held, row_offset=self.row_offset, height=self.height)
 
+    def take_bundle(self, n: Array) -> list[HeadTile]:
+        """The head tile of each member, once the first has arrived."""
+        tiles = []
+        for member in range(self.spec.members):
+            if member:
+                self.shared.head_tiles.wait(self.turn(n, member))
+            tiles.append(self.take(self.turn(n, member)))
+        return tiles
+
+    def turn(self, n: Array, member: int) -> Array:
+        """A count of bundles as one of their members, which is how all pipelines but that of the biases count."""
+        if self.spec.members == 1:
+            return n
+        # The last term is zero. Knowing a member's stage, the compiler would hoist its addresses and spill them.
+        return n * self.spec.members + member + (n >> 30)
+
     def residents(self, work: Array) -> Tensors[Ref]:
         """This warpgroup's rows of the resident tensors."""
         tensors = self.shared.resident.at(work)
@@ -85,26 +102,30 @@ class Consumer:
     def anchored(self, step: Array) -> "Consumer":
         """Makes addresses seem to depend on the step. Hoisted out of a loop, they would take registers and spill."""
         index, _ = lax.optimization_barrier((self.index, step))
+        if self.spec.members > 1:
+            index += step >> 30
         return dataclasses.replace(self, index=index & 3)  # The mask gives the compiler back its range.
 
-    def step(self, tile: HeadTile, n: Array, masked: bool) -> Step:
+    def step(self, tile: HeadTile, n: Array, masked: bool, member: int = 0) -> Step:
         """A step whose K or Q has arrived."""
-        shared = self.shared
+        shared, turn = self.shared, self.turn(n, member)
 
         def buffer(aux: AuxSpec) -> Ref:
-            stage = shared.biases.at(n) if shared.biases and aux.kind in DENSE else shared.k_or_q.at(n).vectors
+            stage = shared.biases.at(n) if shared.biases and aux.kind in DENSE else shared.k_or_q.at(turn).vectors
             return self.pipeline.buffer(aux, stage)
 
         tile = dataclasses.replace(tile, row_offset=self.row_offset)
-        column = shared.metadata[self.pipeline.column_word(shared.k_or_q.stage(n))]
+        column = shared.metadata[self.pipeline.column_word(shared.k_or_q.stage(turn))]
         return Step(tile=tile, column=column, masked=masked, buffer=buffer)
 
-    def score(self, step: Step, n: Array, products: Array) -> Scored:
+    def score(self, step: Step, n: Array, products: Array, member: int = 0) -> Scored:
         if self.shared.biases is None:
             return step.score(products)
-        self.shared.biases.wait(n)
+        if member == 0:
+            self.shared.biases.wait(n)
         scored = step.score(products)
-        self.shared.biases.release(n)
+        if member == self.spec.members - 1:
+            self.shared.biases.release(n)
         return scored
 
 

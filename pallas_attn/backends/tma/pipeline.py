@@ -8,11 +8,10 @@ from jax import Array
 
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec
 from pallas_attn.backends.mosaic.refs import Ref, barriers, matrices, swizzle_for, words
-from pallas_attn.backends.mosaic.spec import Spec, Tensors, TileInfo
+from pallas_attn.backends.mosaic.spec import Pass, Spec, Tensors, TileInfo
 from pallas_attn.backends.tma.stages import Stages
 from pallas_attn.core.arrays import Index, round_up
 
-HEAD_TILES_IN_FLIGHT = 2
 DENSE = (AuxKind.TILE, AuxKind.STRIP)
 
 type AuxBuffers = dict[str, Ref | tuple[Ref, ...] | None]  # By the name of their `AuxKind`.
@@ -21,10 +20,17 @@ type AuxBuffers = dict[str, Ref | tuple[Ref, ...] | None]  # By the name of thei
 class Depths(NamedTuple):
     """The number of stages of each pipeline."""
 
-    resident: int
+    resident: int  # For each member of a bundle.
     k_or_q: int
     v_or_do: int
     biases: int
+
+
+class Registers(NamedTuple):
+    """For each thread."""
+
+    producer: int
+    consumer: int
 
 
 class StepBuffers(NamedTuple):
@@ -64,11 +70,20 @@ class Pipeline:
         return self.spec.problem.operands.key_lengths is not None
 
     @property
-    def registers(self) -> tuple[int, int]:
-        """For the producer and for each consumer."""
+    def registers(self) -> Registers:
         if self.consumers == 3:
-            return 32, 160
-        return (40, 232) if self.cleans else (24, 240)
+            return Registers(32, 160)
+        return Registers(40, 232) if self.cleans and self.spec.computes is not Pass.FUSED else Registers(24, 240)
+
+    @property
+    def head_tile_depth(self) -> int:
+        return 4 if self.spec.computes is Pass.D_BIAS else 2 * self.spec.members
+
+    def first_head_tile(self, work_tiles: Array, steps: Array) -> Array:
+        """How many head tiles come before a work tile. For a bias's gradient, each step has one too."""
+        if self.spec.computes is Pass.D_BIAS:
+            return work_tiles + steps
+        return work_tiles * (self.spec.heads_per_tile * self.spec.members)
 
     def column_word(self, stage: Index) -> Index:
         """Where a step's first column is among the metadata. Word 0 takes the work id that the producer claims."""
@@ -76,7 +91,7 @@ class Pipeline:
 
     def info_word(self, head_tile: Index) -> Index:
         """Where a head tile's `TileInfo` starts among the metadata. Its scalar operands follow."""
-        return round_up(1 + self.depths.k_or_q, 4) + (head_tile & (HEAD_TILES_IN_FLIGHT - 1)) * self._info_size
+        return round_up(1 + self.depths.k_or_q, 4) + (head_tile & (self.head_tile_depth - 1)) * self._info_size
 
     @property
     def _info_size(self) -> int:
@@ -96,7 +111,7 @@ class Pipeline:
             return stages(self._aux_buffers(depth, *kinds), depth, writes, *kinds)
 
         resident: Tensors[Ref] = Tensors._make(
-            tiles(x, depths.resident, spec.grid.rows, swizzle)
+            tiles(x, depths.resident * spec.members, spec.grid.rows, swizzle)
             for x, swizzle in zip(spec.resident, swizzles, strict=True)
         )
         k_or_q = tiles(spec.streamed.k_or_q, depths.k_or_q, spec.grid.columns, swizzles.k_or_q)
@@ -105,9 +120,9 @@ class Pipeline:
         assert v_or_do is not None
         vectors = AuxKind.COLUMNS, AuxKind.BITS
         return SharedMemory(
-            metadata=words(int(self.info_word(HEAD_TILES_IN_FLIGHT - 1)) + self._info_size),
-            head_tiles=for_aux(HEAD_TILES_IN_FLIGHT, 1, AuxKind.ROWS),
-            resident=stages(resident, depths.resident, len(jax.tree.leaves(spec.resident))),
+            metadata=words(int(self.info_word(self.head_tile_depth - 1)) + self._info_size),
+            head_tiles=for_aux(self.head_tile_depth, 1, AuxKind.ROWS),
+            resident=stages(resident, depths.resident * spec.members, len(jax.tree.leaves(spec.resident))),
             k_or_q=stages(StepBuffers(self._aux_buffers(depths.k_or_q, *vectors), k_or_q), depths.k_or_q, 1, *vectors),
             v_or_do=stages(v_or_do, depths.v_or_do, 1),
             biases=for_aux(depths.biases, 0, *DENSE) if spec.aux.of(*DENSE) else None,

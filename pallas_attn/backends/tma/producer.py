@@ -6,6 +6,7 @@ work tile overlap the end of the last, and uneven ones balance themselves.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,11 +19,11 @@ from pallas_attn.backends.mosaic import compat
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind
 from pallas_attn.backends.mosaic.inputs import Inputs
 from pallas_attn.backends.mosaic.outputs import Output
-from pallas_attn.backends.mosaic.refs import Ref, span, zero_from
+from pallas_attn.backends.mosaic.refs import Ref, divide, span, zero_from
 from pallas_attn.backends.mosaic.schedule import WorkTile
 from pallas_attn.backends.mosaic.spec import Pass, Spec, TileInfo
 from pallas_attn.backends.tma.pipeline import AuxBuffers, Pipeline, SharedMemory
-from pallas_attn.core.arrays import Index
+from pallas_attn.core.arrays import Index, round_up
 
 
 class Counts(NamedTuple):
@@ -48,7 +49,8 @@ class Producer:
 
         def run_work_id(state: tuple[Array, Counts]) -> tuple[Array, Counts]:
             work_id, counts = state
-            counts = schedule.each_work_tile(work_id, self._work_tile, counts)
+            load = self._bias_work_tile if self.spec.computes is Pass.D_BIAS else self._work_tile
+            counts = schedule.each_work_tile(work_id, load, counts)
             if counter is None:
                 return jnp.int32(schedule.work_ids), counts
             compat.claim(counter.ref, self.shared.metadata)
@@ -57,21 +59,22 @@ class Producer:
         start = lax.axis_index("block"), Counts(work_tiles=zero, steps=zero)
         _, counts = lax.while_loop(lambda state: state[0] < schedule.work_ids, run_work_id, start)
         no_more = TileInfo(steps=jnp.int32(-1), masked_steps=zero, batch=zero, head=zero, row_tile=zero)
-        self._announce(counts.work_tiles * self.spec.heads_per_tile, no_more)
+        self._announce(self.pipeline.first_head_tile(*counts), no_more)
 
     def _work_tile(self, work: WorkTile, counts: Counts) -> Counts:
         heads = self.spec.heads_per_tile
 
         def head_tile(n: Array, steps: Array) -> Array:
             info, column_tiles = self.inputs.head_tile(work, n)
-            self._announce(counts.work_tiles * heads + n, info)
-            pl.when(n == 0)(lambda: self._residents(counts.work_tiles, info))
+            self._each_member(counts.work_tiles * heads + n, info, self._announce)
+            pl.when(n == 0)(lambda: self._each_member(counts.work_tiles, info, self._residents))
             # The forward kernel runs its masked code on the first tile, whatever that is.
             masked_steps = jnp.maximum(info.masked_steps, int(self.spec.computes is Pass.FORWARD))
 
             def step(i: Array, cursor: Cursor) -> Cursor:
                 tile, cursor = column_tiles.advance(i, cursor)
-                self._step(steps + i, info, tile * self.spec.grid.columns, i < masked_steps)
+                column, is_masked = tile * self.spec.grid.columns, i < masked_steps
+                self._each_member(steps + i, info, functools.partial(self._step, column=column, is_masked=is_masked))
                 return cursor
 
             lax.fori_loop(jnp.int32(0), info.steps, step, column_tiles.start())
@@ -79,6 +82,29 @@ class Producer:
 
         work_tiles = counts.work_tiles + 1
         return Counts(work_tiles, steps=lax.fori_loop(jnp.int32(0), jnp.int32(heads), head_tile, counts.steps))
+
+    def _bias_work_tile(self, work: WorkTile, counts: Counts) -> Counts:
+        info, sharers = self.inputs.head_tile(work, 0)
+        first = self.pipeline.first_head_tile(*counts)
+        self._announce(first, self.inputs.sharer(info, 0))
+
+        def step(i: Array, cursor: Cursor) -> Cursor:
+            n, cursor = sharers.advance(i, cursor)
+            sharer = self.inputs.sharer(info, n)
+            self._announce(first + 1 + i, sharer)
+            self._residents(counts.steps + i, sharer)
+            self._step(counts.steps + i, sharer, self.spec.only_column(info), i < info.masked_steps)
+            return cursor
+
+        lax.fori_loop(jnp.int32(0), info.steps, step, sharers.start())
+        return Counts(work_tiles=counts.work_tiles + 1, steps=counts.steps + info.steps)
+
+    def _each_member(self, n: Array, info: TileInfo, load: Callable[[Array, TileInfo], None]) -> None:
+        """A bundle's members take a stage each, one after another."""
+        if (members := self.spec.members) == 1:
+            return load(n, info)
+        each = pl.loop(jnp.int32(0), jnp.int32(members))
+        return each(lambda member: load(n * members + member, self.inputs.member(info, member)))
 
     def _announce(self, n: Array, info: TileInfo) -> None:
         """Negative steps say that there is no more work. Copies must not outlive the block, so that brings none."""
@@ -104,7 +130,7 @@ class Producer:
             stage, full = shared.k_or_q.acquire(n)
             shared.metadata[self.pipeline.column_word(shared.k_or_q.stage(n))] = column
             self._aux(stage.vectors, full, info, column, is_masked=is_masked)
-            clean = computes is Pass.DQ  # Going forward, the mask replaces whatever an unused key gives.
+            clean = computes in (Pass.DQ, Pass.D_BIAS)  # Going forward, the mask replaces whatever an unused key gives.
             self._tensor(sources.k_or_q, stage.tensor, full, info, column, swizzle=swizzles.k_or_q, clean=clean)
 
         def v_or_do() -> None:
@@ -113,8 +139,9 @@ class Producer:
             self._tensor(sources.v_or_do, stage, full, info, column, swizzle=swizzles.v_or_do, clean=clean)
 
         def biases() -> None:
-            if shared.biases is not None:
-                self._aux(*shared.biases.acquire(n), info, column, is_masked=is_masked)
+            if (stages := shared.biases) is not None:
+                step, member = divide(n, self.spec.members) if self.spec.members > 1 else (n, 0)
+                pl.when(member == 0)(lambda: self._aux(*stages.acquire(step), info, column, is_masked=is_masked))
 
         in_order_of_use = (k_or_q, biases, v_or_do) if computes is Pass.FORWARD else (k_or_q, v_or_do, biases)
         for load in in_order_of_use:
@@ -144,10 +171,12 @@ class Producer:
         self, source: Ref, target: Ref, full: Ref, info: TileInfo, start: Array, *, swizzle: int, clean: bool
     ) -> None:
         spec, tokens, lengths = self.spec, target.shape[0], self.spec.aux.tree.operands.key_lengths
+        length = self.inputs.scalar(lengths, info) if clean and lengths else None
+        if length is not None:  # From past the array's end, TMA brings zeros.
+            start = jnp.where(start < length, start, round_up(spec.problem.keys, tokens))
         window = source.at[info.batch, span(start, tokens), spec.head_among(source.shape[-2], info)]
-        if not clean or lengths is None:
+        if length is None:
             return plgpu.copy_gmem_to_smem(window, target, full)
-        length = self.inputs.scalar(lengths, info)
 
         def copy_and_clean() -> None:
             plgpu.copy_gmem_to_smem(window, target, self.shared.landed)
