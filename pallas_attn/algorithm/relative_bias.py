@@ -23,6 +23,17 @@ class RelativeTiles[T](NamedTuple):
     after: T
 
 
+def as_dense_bias(problem: Problem) -> Problem:
+    """The same problem with its table looked up for every score. For a few queries that is smaller than strips."""
+    table, offset = problem.operands.table, problem.operands.offset
+    assert table is not None
+    assert offset is not None
+    reach = table.shape[-1] // 2
+    distance = jnp.arange(problem.keys) - jnp.arange(problem.queries)[:, None] - offset
+    bias = jnp.take_along_axis(table, jnp.clip(distance, -reach, reach) + reach, -1, mode="promise_in_bounds")
+    return problem.with_operands(table=None, biases=(*problem.operands.biases, bias))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Strip:
     reach: int

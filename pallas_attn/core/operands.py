@@ -20,6 +20,7 @@ class Declaration:
     masked_only: bool = False  # Tiles that the block mask calls full do without it.
     hides: bool = False  # It can make whole tiles empty.
     positional: bool = False  # It depends on where the queries stand among the keys.
+    by_key_head: bool = False  # It is the same for all query heads of a group.
     tiled: bool = True  # Its last two axes are those of the scores. If not, they are never cut.
 
 
@@ -49,12 +50,12 @@ class Operands[T]:
     query_noise: T | None = None
     key_noise: T | None = None
     # For tensors that a back end holds in another range than their own: factors on q·k and on the values.
-    key_scales: T | None = None
-    value_scales: T | None = None
+    key_scales: T | None = field(default=None, metadata={"by_key_head": True})
+    value_scales: T | None = field(default=None, metadata={"by_key_head": True})
     # Likewise, but 1 for all tokens except a few.
     query_outliers: T | None = field(default=None, metadata={"masked_only": True})
-    key_outliers: T | None = field(default=None, metadata={"masked_only": True})
-    value_outliers: T | None = field(default=None, metadata={"masked_only": True})
+    key_outliers: T | None = field(default=None, metadata={"masked_only": True, "by_key_head": True})
+    value_outliers: T | None = field(default=None, metadata={"masked_only": True, "by_key_head": True})
 
     def map[U](self, f: Callable[[T, Declaration], U | None]) -> "Operands[U]":
         changes = {}

@@ -1,6 +1,7 @@
 """One warpgroup that loads for itself: the next tile is copied while this one is computed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.algorithm.block_sparsity import Cursor, TileIterator
 from pallas_attn.backends.ampere.matmul import Factor
-from pallas_attn.backends.mosaic import compat
+from pallas_attn.backends.mosaic import caches, compat
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind
+from pallas_attn.backends.mosaic.caches import Source, piece_size
 from pallas_attn.backends.mosaic.head_tile import HeadTile
 from pallas_attn.backends.mosaic.inputs import Inputs
 from pallas_attn.backends.mosaic.outputs import Output
@@ -43,19 +45,25 @@ class Landing(NamedTuple):
 class SharedMemory(NamedTuple):
     resident: Landing
     streamed: Landing
+    converted: Tensors[Ref | None]  # The current tile of an 8-bit cache, in 16 bits.
     exchange: Ref | None  # dSᵀ, on its way to being transposed for dQ.
 
     @staticmethod
     def allocate(spec: Spec, stages: int, has_tma: bool) -> "SharedMemory":
         rows, columns, dtype = spec.grid.rows, spec.grid.columns, spec.problem.query.dtype
 
-        def landing(tensors: Tensors[Array] | Tensors[Array | None], *shape: int) -> Landing:
-            tiles = jax.tree.map(lambda x: matrices((*shape, x.shape[-1]), dtype), tensors)
-            return Landing(tiles, barriers(arrivals=len(jax.tree.leaves(tensors))) if has_tma else None)
+        def landing(tensors: Tensors[Array] | Tensors[Array | None], copies: int, *shape: int) -> Landing:
+            tiles = jax.tree.map(lambda x: matrices((*shape, x.shape[-1]), x.dtype), tensors)
+            return Landing(tiles, barriers(arrivals=copies) if has_tma else None)
 
         return SharedMemory(
-            resident=landing(spec.resident, rows),
-            streamed=landing(spec.streamed, stages, columns),
+            resident=landing(spec.resident, len(jax.tree.leaves(spec.resident)), rows),
+            streamed=landing(
+                spec.streamed, sum(columns // piece_size(x, columns) for x in spec.storages), stages, columns
+            ),
+            converted=Tensors._make(
+                None if x.dtype == dtype else matrices((columns, x.shape[-1]), dtype) for x in spec.streamed
+            ),
             exchange=matrices((rows, columns), dtype) if spec.computes is Pass.FUSED else None,
         )
 
@@ -84,7 +92,7 @@ class Block:
         """Starts the copies for the work tile's `n`th head tile."""
         spec, resident, (info, column_tiles) = self.spec, self.shared.resident, self.inputs.head_tile(self.work, n)
         first_row = spec.first_row(info)
-        pl.when(n == 0)(lambda: self._copy(self.inputs.refs.resident, resident, info, first_row))
+        pl.when(n == 0)(lambda: self._copy(self.inputs.resident, resident, info, first_row))
         position = self.fetch(info, column_tiles, jnp.int32(0), Position(jnp.int32(0), column_tiles.start()))
         held = {aux: aux.decode(self.inputs.scalar(aux, info)) for aux in spec.aux.of(AuxKind.SCALAR)}
         for aux in spec.aux.of(AuxKind.ROWS):
@@ -100,20 +108,25 @@ class Block:
 
         def fetch() -> Position:
             tile, cursor = column_tiles.advance(step, position.cursor)
-            self._copy(self.inputs.refs.streamed, self.shared.streamed.stage(step), info, tile * self.spec.grid.columns)
+            self._copy(self.inputs.streamed, self.shared.streamed.stage(step), info, tile * self.spec.grid.columns)
             return Position(tile * self.spec.grid.columns, cursor)
 
         return lax.cond(step < column_tiles.steps, fetch, lambda: position)
 
-    def _copy(self, sources: Tensors[Ref], landing: Landing, info: TileInfo, start: Index) -> None:
+    def _copy(self, sources: Tensors[Source], landing: Landing, info: TileInfo, start: Index) -> None:
         if landing.barrier is not None:
             plgpu.commit_smem()  # Orders earlier reads before TMA's writes.
-        for source, target in zip(sources, landing.tiles, strict=True):
+
+        def copy_piece(source: Source, first_row: Index, piece: Ref) -> None:
+            tokens, size = piece.shape
+            row, token = source.locate(info.batch, start + first_row)
+            head = self.spec.head_among(source.ref.shape[-1] // size, info)
+            window = source.ref.at[row, span(token, tokens), span(head * size, size)]
+            plgpu.copy_gmem_to_smem(window, piece, landing.barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+        for source, tile in zip(sources, landing.tiles, strict=True):
             if source is not None:
-                tokens, size = target.shape
-                head = self.spec.head_among(source.shape[-1] // size, info)
-                window = source.at[info.batch, span(start, tokens), span(head * size, size)]
-                plgpu.copy_gmem_to_smem(window, target, landing.barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+                source.each_piece(tile, functools.partial(copy_piece, source))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -138,14 +151,24 @@ class Mainloop:
             streamed.wait()
             if prefetches:
                 position = block.fetch(info, self.column_tiles, i + 1, position)
+            current = _in_16_bits(streamed.stage(i), block.shared.converted)
             if masked and not spec.computes.keys_are_rows:
-                _clean(self.tile, streamed.stage(i), column)
-            factors = Factors(_factors(block.shared.resident), _factors(streamed.stage(i)))
+                _clean(self.tile, current, column)
+            factors = Factors(_factors(block.shared.resident), _factors(current))
             carry = body(step, factors, carry)
             return carry, position if prefetches else block.fetch(info, self.column_tiles, i + 1, position)
 
         carry, _ = spec.each_step(info, 0, run_step, (carry, self.position))
         return carry
+
+
+def _in_16_bits(landing: Landing, converted: Tensors[Ref | None]) -> Landing:
+    for raw, tile in zip(landing.tiles, converted, strict=True):
+        if tile is not None:
+            caches.convert(raw, tile)
+    return landing._replace(
+        tiles=Tensors._make(b if a is None else a for a, b in zip(converted, landing.tiles, strict=True))
+    )
 
 
 def _factors(landing: Landing) -> Tensors[Factor]:

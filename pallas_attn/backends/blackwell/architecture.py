@@ -52,7 +52,7 @@ def _pipelines(spec: Spec, choices: list[Depths], stages: int | None) -> Iterato
     if stages:
         choices = [choices[0]._replace(k_or_q=max(stages, 2), v_or_do=stages), *choices]
     for depths in choices:
-        yield _Pipeline(spec, depths, swizzle_for(spec.problem.key.shape[-1], spec.problem.key.dtype))
+        yield _Pipeline(spec, depths, swizzle_for(spec.problem.key.shape[-1], spec.dtype))
 
 
 def _epilogue(warpgroups: int, row_bytes: int, size: int, dtype: DTypeLike) -> Ref:

@@ -15,7 +15,7 @@ from pallas_attn.backends.mosaic.head_tile import RowGradients
 from pallas_attn.backends.mosaic.layouts import MmaLayout, TileLayout
 from pallas_attn.backends.mosaic.refs import Ref, barriers, matrices, size_of, swizzle_for
 from pallas_attn.backends.mosaic.spec import BackwardSpec, ForwardSpec, Pass, Spec
-from pallas_attn.backends.tma import epilogue
+from pallas_attn.backends.tma import epilogue, unpadded
 from pallas_attn.backends.tma.consumer import kernel_for
 from pallas_attn.backends.tma.pipeline import Depths, Pipeline
 from pallas_attn.backends.tma.stages import Stages
@@ -23,7 +23,7 @@ from pallas_attn.core.problem import Problem
 from pallas_attn.core.target import Target
 from pallas_attn.core.tuning import Tiles
 
-LAYOUT: TileLayout = MmaLayout(staged=True, bundle_width=128)
+LAYOUT: TileLayout = MmaLayout(staged=True, bundle_width=128, takes_odd_sizes=True)
 
 
 def unsupported(problem: Problem, target: Target) -> str | None:
@@ -40,9 +40,12 @@ def _is_plain(problem: Problem, position_biases: int = 0) -> bool:
 def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
     o, size = problem.operands, max(problem.key.shape[-1], problem.value.shape[-1])
     choices = [(64, 128), (64, 64)] if problem.queries <= LAYOUT.rows else [(128, 128), (128, 64), (64, 64)]
+    if size > 256:
+        return [(64, 32)]
     # Small heads leave the softmax as the limit, and a third warpgroup hides more of its latency.
     has_long_rows = problem.settings.left is None and o.query_segments is None and o.key_lengths is None
     has_registers = _is_plain(problem, position_biases=int(o.mask is None))
+    has_registers &= o.value_outliers is None and not problem.has_caches and o.key_scales is o.value_scales is None
     if size <= 64 and problem.queries >= 2048 and has_long_rows and has_registers:
         choices.insert(0, (192, 128))
     return [(rows, columns) for rows, columns in choices if columns == 64 or problem.value.shape[-1] <= 128]
@@ -77,7 +80,7 @@ def _buffering(tuning: Tiles, size: int, dtype: DTypeLike) -> list[Buffering]:
 
 
 def _first_that_fits(spec: Spec, kernels: Iterator[Kernel], target: Target) -> Kernel | None:
-    if spec.grid.rows not in (64, 128, 192) or spec.grid.columns not in (64, 128, 192, 256):
+    if spec.grid.rows not in (64, 128, 192) or spec.grid.columns not in (32, 64, 128, 192, 256):
         return None
     return next((kernel for kernel in kernels if size_of(kernel.scratch) <= target.shared_memory), None)
 
@@ -85,17 +88,17 @@ def _first_that_fits(spec: Spec, kernels: Iterator[Kernel], target: Target) -> K
 def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
     out, key, consumers = spec.outputs.out, spec.problem.key, spec.grid.rows // LAYOUT.rows
     batons = barriers(consumers) if consumers > 2 else None  # Two run faster left to themselves.
-    granule = math.gcd(*(x.shape[-1] for x in (out, spec.outputs.remainder) if x))
+    granule = math.gcd(*(x.width for x in (out, spec.outputs.remainder) if x))
     # So narrow a matmul wastes tensor cycles, which only small heads have to spare.
     by_matmul = spec.problem.settings.tuning.forward.sum_by_matmul
-    by_matmul = (key.shape[-1] + out.shape[-1] <= 128 if by_matmul is None else by_matmul) and forward.counts_late(spec)
-    ones = matrices((consumers, forward.ONES, spec.grid.columns), key.dtype) if by_matmul else None
+    by_matmul = (key.shape[-1] + out.width <= 128 if by_matmul is None else by_matmul) and forward.counts_late(spec)
+    ones = matrices((consumers, forward.ONES, spec.grid.columns), spec.dtype) if by_matmul else None
 
     def build(depths: Depths, width: int) -> Kernel:
         scratch = forward.Scratch(epilogue=epilogue.allocate(spec, width, granule, out.dtype), batons=batons, ones=ones)
-        return kernel_for(Pipeline(spec, depths, swizzle_for(key.shape[-1], key.dtype)), forward.compute, scratch)
+        return kernel_for(Pipeline(spec, depths, swizzle_for(key.shape[-1], spec.dtype)), forward.compute, scratch)
 
-    choices = _buffering(spec.problem.settings.tuning.forward, out.shape[-1], out.dtype)
+    choices = _buffering(spec.problem.settings.tuning.forward, out.width, out.dtype)
     return _first_that_fits(spec, itertools.starmap(build, choices), target)
 
 
@@ -104,7 +107,7 @@ def _bias_gradient_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
 
     def build(depths: Depths, width: int) -> Kernel:
         buffer = epilogue.allocate(spec, width, math.gcd(spec.grid.columns, output.shape[-1]), output.dtype)
-        return kernel_for(Pipeline(spec, depths, swizzle_for(key.shape[-1], key.dtype)), bias_gradient.compute, buffer)
+        return kernel_for(Pipeline(spec, depths, swizzle_for(key.shape[-1], spec.dtype)), bias_gradient.compute, buffer)
 
     choices = _buffering(spec.problem.settings.tuning.backward, spec.grid.columns, output.dtype)
     return _first_that_fits(spec, itertools.starmap(build, choices), target)
@@ -113,8 +116,8 @@ def _bias_gradient_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
 def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
     if spec.computes is Pass.D_BIAS:
         return _bias_gradient_kernel(spec, target)
-    outputs, grid, size, dtype = spec.outputs, spec.grid, spec.problem.key.shape[-1], spec.problem.key.dtype
-    leaving = [(x.shape[-1], x.dtype) for x in RowGradients.among(outputs, spec) if x]
+    outputs, grid, size, dtype = spec.outputs, spec.grid, spec.problem.key.shape[-1], spec.dtype
+    leaving = [(x.width, x.dtype) for x in RowGradients.among(outputs, spec) if x]
     summed = backward.summed_by_bundle(spec, outputs)
     leaving += [(grid.columns, x.dtype) for x in jax.tree.leaves((outputs.dense, outputs.d_strip))]
     swizzle, is_fused = swizzle_for(size, dtype), spec.computes is Pass.FUSED
@@ -122,6 +125,8 @@ def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
         # The two warpgroups share dQ by its queries, or else by halves of the head.
         share = size * grid.columns // (2 * LAYOUT.rows)
         if grid.rows != 2 * LAYOUT.rows or grid.columns > 2 * LAYOUT.rows or share % 16:
+            return None
+        if spec.unpadded and (share != size or len(unpadded.part_widths(size, dtype)) > 1):
             return None
         leaving.append((share, outputs.dq.dtype))
         swizzle = swizzle_for(share, dtype)
@@ -143,6 +148,6 @@ def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
     choices = _buffering(spec.problem.settings.tuning.backward, max(n for n, _ in leaving), dtype)
     least = Depths(resident=1, k_or_q=2, v_or_do=1, biases=1)
     choices.append(Buffering(least, choices[-1].epilogue_width))
-    if not is_fused and {n for n, its_dtype in leaving if its_dtype == dtype} == {size}:
+    if not (is_fused or spec.unpadded) and {n for n, its_dtype in leaving if its_dtype == dtype} == {size}:
         choices.append(Buffering(least, 0))
     return _first_that_fits(spec, itertools.starmap(build, choices), target)

@@ -1,7 +1,6 @@
 """The backward kernel. Gradients that cross blocks are added in float32 by TMA."""
 
 import dataclasses
-import math
 from typing import NamedTuple, cast
 
 import jax
@@ -10,6 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_attn.backends.hopper.matmul import add_inner_products, add_weighted
 from pallas_attn.backends.mosaic import bundles
 from pallas_attn.backends.mosaic.head_tile import HeadTile, RowGradients, each_bundle
 from pallas_attn.backends.mosaic.outputs import BackwardOutputs, Output, OutputSpec, Sums
@@ -20,6 +20,7 @@ from pallas_attn.backends.tma import epilogue
 from pallas_attn.backends.tma.consumer import Consumer
 from pallas_attn.backends.tma.pipeline import Pipeline
 from pallas_attn.backends.tma.stages import Stages
+from pallas_attn.backends.tma.unpadded import for_matmuls
 from pallas_attn.core.arrays import Index
 
 
@@ -85,7 +86,7 @@ def compute(consumer: Consumer, outputs: BackwardOutputs[Output], scratch: Scrat
         for member in range(spec.members):
             shared.resident.wait(consumer.turn(work, member))
         like = [RowGradients.among(outputs, spec)] * spec.members
-        accumulators = jax.tree.map(lambda output: plgpu.ACC((consumer.height, output.spec.shape[-1])), like)
+        accumulators = jax.tree.map(lambda output: plgpu.ACC((consumer.height, output.spec.width)), like)
         return pl.run_scoped(lambda gradients: run_work_tile(work, gradients, steps), accumulators)
 
     consumer.serve(with_accumulators)
@@ -131,38 +132,36 @@ class _Member:
             exchange.acquire(n)
         step = consumer.step(self.tiles[self.index], count, masked, self.index)
         key, value = consumer.residents(self.resident)
-        early = _early_columns(consumer.pipeline)
+        early, dtype = _early_columns(consumer.pipeline), consumer.spec.dtype
 
         def differentiate(products: Ref, d_weights: Ref | None) -> tuple[Array | None, Sums[Array]]:
             """The exponentials run under the matmul for dP, and dS under the one for dV."""
-            plgpu.wgmma(products, key, query.transpose((1, 0)))  # Sᵀ = K·Qᵀ
-            if d_weights is not None:
-                plgpu.wgmma(d_weights, value, d_out.transpose((1, 0)))  # dPᵀ = V·dOᵀ
-            loaded = plgpu.wgmma_accumulator_load(products, wait_n=int(d_weights is not None))
+            add_inner_products(products, key, query)  # Sᵀ = K·Qᵀ
+            in_flight = 0 if d_weights is None else add_inner_products(d_weights, value, d_out)  # dPᵀ = V·dOᵀ
+            loaded = plgpu.wgmma_accumulator_load(products, wait_n=in_flight)
             scored = consumer.score(step, count, loaded, self.index)
-            weights = step.weights(scored)
+            weights, in_flight = step.weights(scored), 0
             if dv is not None:
                 dropped = step.drop(weights, scored)
             if dv is not None and early:
-                plgpu.wgmma(dv, dropped[:, :early].astype(d_out.dtype), d_out.at[:early])  # dV += Pᵀ·dO
+                in_flight = add_weighted(dv, dropped[:, :early].astype(dtype), d_out.at[:early])  # dV += Pᵀ·dO
             if d_weights is None:
                 return None, sums
             # A bundle's sum needs the registers that P has until dV is done.
-            overlaps = dv is not None and early > 0 and not self.index
-            loaded = plgpu.wgmma_accumulator_load(d_weights, wait_n=int(overlaps))
+            loaded = plgpu.wgmma_accumulator_load(d_weights, wait_n=0 if self.index else in_flight)
             if dv is None:
                 shared.v_or_do.release(n)
             d_products, new_sums = step.differentiate(scored, weights, loaded, sums, self.outputs, self._store)
             if dv is not None and early < query.shape[0]:
-                plgpu.wgmma(dv, dropped[:, early:].astype(d_out.dtype), d_out.at[early:])
-            return d_products.astype(query.dtype), new_sums
+                add_weighted(dv, dropped[:, early:].astype(dtype), d_out.at[early:])
+            return d_products.astype(dtype), new_sums
 
         accumulator = plgpu.ACC((consumer.height, query.shape[0]))
         d_products, sums = pl.run_scoped(differentiate, accumulator, None if dk is None else accumulator)
         if exchange is not None:
             self._dk_and_dq(step, n, d_products, exchange)
         elif dk is not None:
-            plgpu.wgmma(dk, d_products, query)  # dK += dSᵀ·Q
+            add_weighted(dk, d_products, query)  # dK += dSᵀ·Q
         plgpu.wgmma_wait(0)
         shared.k_or_q.release(n)
         if dv is not None and exchange is None:
@@ -182,6 +181,7 @@ class _Member:
             shared.k_or_q.at(n).tensor,
             shared.resident.at(self.resident + (n >> 30) * (len(self.tiles) > 1)).k_or_q,
         )
+        (key,) = for_matmuls(key)
         column: Index = 0
         if query.shape[0] == height:
             column = consumer.index * (key.shape[1] // 2)
@@ -191,7 +191,7 @@ class _Member:
 
         def multiply(dq: Ref) -> Array:
             plgpu.wgmma(dq, both.transpose((1, 0)), key)  # dQ += dS·K
-            plgpu.wgmma(self.gradients.dk_or_dq, d_products, query)  # dK += dSᵀ·Q
+            add_weighted(self.gradients.dk_or_dq, d_products, query)  # dK += dSᵀ·Q
             return plgpu.wgmma_accumulator_load(dq, wait_n=1)
 
         exchange.wait(n)
@@ -202,20 +202,17 @@ class _Member:
         step.tile.store_dq(dq, self.outputs.dq, first_query, column, self._store)
 
     def _is_narrow(self, output: Output) -> bool:
-        return output.spec.dtype == self.consumer.spec.problem.key.dtype
+        return output.spec.dtype == self.consumer.spec.dtype
 
     def _store(self, tile: Array, output: Output, index: Window, column: Index) -> None:
-        consumer, spec = self.consumer, self.consumer.spec
-        if output.spec.accumulated and self.index and math.prod(spec.problem.batch) % spec.members:
-            is_repeat = self.tiles[self.index].info.batch == self.tiles[self.index - 1].info.batch
-            tile = tile * jnp.where(is_repeat, jnp.float32(0), jnp.float32(1))
+        consumer, spec, is_new = self.consumer, self.consumer.spec, self.consumer.is_new(self.tiles, self.index)
         if output.spec.accumulated and spec.problem.settings.reproducible:
             plgpu.wait_smem_to_gmem(0)  # Earlier sums into the same place finish first.
-        if self.scratch.bundle_sum is not None and output.spec is summed_by_bundle(
-            spec, cast("BackwardOutputs[OutputSpec]", spec.outputs)
-        ):
+        summed = summed_by_bundle(spec, cast("BackwardOutputs[OutputSpec]", spec.outputs))
+        if self.scratch.bundle_sum is not None and output.spec is summed:
             so_far = self.scratch.bundle_sum.at[span(consumer.row_offset, consumer.height)]
-            tile = tile + spec.layout.load_tile(so_far) if self.index else tile
+            tile = tile if is_new is True else tile * jnp.where(is_new, jnp.float32(1), jnp.float32(0))
+            tile, is_new = tile + spec.layout.load_tile(so_far) if self.index else tile, True
             if self.index < spec.members - 1:
                 so_far[...] = tile
                 return
@@ -223,4 +220,4 @@ class _Member:
             panels = [consumer.residents(self.resident).k_or_q]
         else:
             panels = epilogue.panels_of(buffer, consumer.index)
-        epilogue.send(panels, tile, output, index, column)
+        pl.when(is_new)(lambda: epilogue.send(panels, tile, output, index, column))

@@ -4,6 +4,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_attn.backends.hopper.matmul import add_inner_products
 from pallas_attn.backends.mosaic.aux_inputs import outer_index
 from pallas_attn.backends.mosaic.outputs import BackwardOutputs, Output
 from pallas_attn.backends.mosaic.refs import Ref
@@ -39,9 +40,9 @@ def _term(consumer: Consumer, outputs: BackwardOutputs[Output], head_tile: Array
     step, (query, d_out) = consumer.step(tile, n, masked), consumer.residents(n)
 
     def differentiate(products: Ref, d_weights: Ref) -> Array:
-        plgpu.wgmma(products, query, shared.k_or_q.at(n).tensor.transpose((1, 0)))  # S = Q·Kᵀ
-        plgpu.wgmma(d_weights, d_out, shared.v_or_do.at(n).transpose((1, 0)))  # dP = dO·Vᵀ
-        scored = consumer.score(step, n, plgpu.wgmma_accumulator_load(products, wait_n=1))
+        add_inner_products(products, query, shared.k_or_q.at(n).tensor)  # S = Q·Kᵀ
+        in_flight = add_inner_products(d_weights, d_out, shared.v_or_do.at(n))  # dP = dO·Vᵀ
+        scored = consumer.score(step, n, plgpu.wgmma_accumulator_load(products, wait_n=in_flight))
         weights, loaded = step.weights(scored), d_weights[...]
         for stages in (shared.resident, shared.k_or_q, shared.v_or_do):
             stages.release(n)

@@ -12,12 +12,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.algorithm.softmax import Absorbed, OnlineSoftmax
+from pallas_attn.backends.hopper.matmul import add_inner_products, add_weighted
 from pallas_attn.backends.mosaic.head_tile import HeadTile
 from pallas_attn.backends.mosaic.outputs import Output
 from pallas_attn.backends.mosaic.refs import Ref
 from pallas_attn.backends.mosaic.spec import Spec, TileInfo
 from pallas_attn.backends.tma import epilogue
 from pallas_attn.backends.tma.consumer import Consumer
+from pallas_attn.backends.tma.unpadded import for_matmuls
 from pallas_attn.core.passes import Attended
 
 ONES = 8  # The least width of a matmul.
@@ -66,9 +68,9 @@ def compute(consumer: Consumer, outputs: Attended[Output], scratch: Scratch) -> 
         loop.each_resident(consumer.shared.resident.wait)
         results = lax.cond(loop.info.steps > 0, loop.attend, loop.skip)
         store = functools.partial(epilogue.send, epilogue.panels_of(scratch.epilogue, consumer.index))
-        for tile, (acc, softmax, sums) in zip(tiles, results, strict=True):
+        for member, (tile, (acc, softmax, sums)) in enumerate(zip(tiles, results, strict=True)):
             factor = tile.finish_softmax(softmax if sums is None else softmax.count(sums / ONES), outputs)
-            tile.store_output(acc, factor, outputs, store)
+            pl.when(consumer.is_new(tiles, member))(functools.partial(tile.store_output, acc, factor, outputs, store))
         return steps + loop.info.steps
 
     consumer.serve(run_work_tile)
@@ -142,7 +144,7 @@ class _Mainloop:
             self._multiply_keys(i, member, products)  # S = Q·Kᵀ
             counted = self._multiply_values(n - 1, state.weights, before.softmax, acc, sums)  # O += P·V
             self._pass_baton()
-            loaded = plgpu.wgmma_accumulator_load(products, wait_n=1 if sums is None else 2)
+            loaded = plgpu.wgmma_accumulator_load(products, wait_n=len(for_matmuls(values.at(n))) + (sums is not None))
             softmax = counted if self.spec.members == 1 else state.members[member].softmax
             absorbed = lax.optimization_barrier(self._softmax(i, member, loaded, softmax, masked))
             # Without a branch here, ptxas moves the wait for the values' matmul above the softmax.
@@ -179,7 +181,7 @@ class _Mainloop:
     def _multiply_keys(self, i: Array, member: int, products: Ref) -> None:
         n = self._count(i, member)
         query = self.consumer.anchored(n).residents(self.consumer.turn(self.work, member)).k_or_q
-        plgpu.wgmma(products, query, self.consumer.shared.k_or_q.at(n).tensor.transpose((1, 0)))
+        add_inner_products(products, query, self.consumer.shared.k_or_q.at(n).tensor)
 
     def _multiply_values(
         self, n: Array, weights: Array, softmax: OnlineSoftmax, acc: Ref, sums: Ref | None
@@ -187,7 +189,7 @@ class _Mainloop:
         """Starts the matmuls on a turn's weights. Returns the softmax, with them counted unless a matmul does that."""
         if self.ones is None and counts_late(self.spec):
             softmax = softmax.count(self.spec.layout.to_float32(weights))
-        plgpu.wgmma(acc, weights, self.consumer.shared.v_or_do.at(n))
+        add_weighted(acc, weights, self.consumer.shared.v_or_do.at(n))
         if self.ones is not None:
             plgpu.wgmma(sums, weights, self.ones.transpose((1, 0)))
         return softmax

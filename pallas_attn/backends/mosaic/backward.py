@@ -12,6 +12,7 @@ leave gradients out, and with queries as rows the same kernel gives dQ without a
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import cast
@@ -29,6 +30,7 @@ from pallas_attn.backends.mosaic.aux_inputs import AuxInputs, AuxTree
 from pallas_attn.backends.mosaic.float16 import BackwardInputs
 from pallas_attn.backends.mosaic.launch import launch
 from pallas_attn.backends.mosaic.outputs import BackwardOutputs, OutputSpec, Sums, flat_shape
+from pallas_attn.backends.mosaic.padding import paddings, unpad, widen
 from pallas_attn.backends.mosaic.schedule import Schedule
 from pallas_attn.backends.mosaic.spec import BackwardSpec, LaunchSpec, Pass, Tensors
 from pallas_attn.core.arrays import Scalar, Shape, fill_in, map_present, per_token, round_up, sum_to
@@ -58,7 +60,7 @@ def _is_dense(x: ShapeDtypeStruct) -> bool:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backward:
     architecture: Architecture
-    given: Problem  # Its tensors have the dtype of the gradients.
+    given: Problem  # Its tensors have the shapes and the dtype of the gradients.
     inputs: BackwardInputs
     wanted: Operands[ShapeDtypeStruct]
     is_final: bool  # Nothing will be added to the gradients, so they may be rounded.
@@ -124,12 +126,16 @@ class Backward:
 
     def _candidates(self, computes: Pass) -> Iterator[BackwardSpec]:
         (problem, d_out, stats, gains), layout = self.inputs, self.architecture.LAYOUT
-        by_query, by_key = Tensors(problem.query, d_out), Tensors(problem.key, problem.value)
-        resident, streamed = (by_key, by_query) if computes.keys_are_rows else (by_query, by_key)
         if computes is Pass.DV:  # It needs no dP.
-            resident, stats = resident._replace(v_or_do=None), stats._replace(delta=None)  # type: ignore[arg-type]
-        choices = self.architecture.backward_tiles(problem, computes)
-        for rows, columns in problem.settings.tuning.backward.override(choices):
+            stats = stats._replace(delta=None)  # type: ignore[arg-type]
+        choices = problem.settings.tuning.backward.override(self.architecture.backward_tiles(problem, computes))
+        for (rows, columns), unpadded in itertools.product(choices, paddings(problem, self.given, layout)):
+            by_query, by_key = Tensors(problem.query, d_out), Tensors(problem.key, problem.value)
+            if unpadded:
+                by_query, by_key = (
+                    jax.tree.map(unpad, x, Tensors(self.given.key, self.given.value)) for x in (by_query, by_key)
+                )
+            resident, streamed = (by_key, by_query) if computes.keys_are_rows else (by_query, by_key)
             transposed, granule = computes.keys_are_rows, math.gcd(layout.rows, columns)
             grid = TileGrid(
                 queries=problem.queries, keys=problem.keys, rows=rows, columns=columns, transposed=transposed
@@ -138,7 +144,7 @@ class Backward:
             relative = strip.build(problem.operands.table, problem.operands.offset) if strip else None
             aux = AuxInputs(AuxTree(problem.operands.tiled.replace(sinks=None), relative, stats, gains), grid, layout)
             heads_per_tile = self._heads_per_tile(grid)
-            outputs = self._outputs(computes, aux, strip, heads_per_tile)
+            outputs = self._outputs(computes, aux, strip, heads_per_tile, unpadded)
             for members, schedule in self._schedules(computes, aux, outputs, problem.heads // heads_per_tile):
                 yield LaunchSpec(
                     name=f"attention_{NAMES[computes]}",
@@ -146,11 +152,12 @@ class Backward:
                     problem=problem,
                     aux=aux,
                     strip=strip,
-                    resident=resident,
+                    resident=Tensors(resident.k_or_q, None) if computes is Pass.DV else resident,
                     streamed=streamed,
                     schedule=schedule,
                     outputs=outputs,
                     heads_per_tile=heads_per_tile,
+                    unpadded=unpadded,
                     members=members,
                     key_splits=grid.shape[1] if computes is Pass.D_BIAS else 1,
                 )
@@ -184,27 +191,31 @@ class Backward:
         return max(n for n in range(1, max(group // splits, 1) + 1) if group % n == 0)
 
     def _outputs(
-        self, computes: Pass, aux: AuxInputs, strip: Strip | None, heads_per_tile: int
+        self, computes: Pass, aux: AuxInputs, strip: Strip | None, heads_per_tile: int, unpadded: bool
     ) -> BackwardOutputs[OutputSpec]:
         problem, wanted, grid = self.problem, self._wanted_from(computes), aux.grid
 
-        def tensor(like: Array, multiple: int, *, accumulated: bool, scaled: bool = True) -> OutputSpec:
+        def tensor(given: Array, multiple: int, *, accumulated: bool, scaled: bool = True) -> OutputSpec:
+            like = unpad(widen(given), given) if unpadded else widen(given)
             scaled = scaled and not accumulated
-            shape, dtype = flat_shape(like.shape, multiple), self.given.query.dtype if scaled else jnp.float32
-            return OutputSpec(shape=shape, dtype=dtype, accumulated=accumulated, scaled=scaled)
+            shape, dtype = (
+                flat_shape(like.shape, 1 if unpadded else multiple),
+                self.given.query.dtype if scaled else jnp.float32,
+            )
+            return OutputSpec(shape=shape, dtype=dtype, accumulated=accumulated, scaled=scaled, unpadded=unpadded)
 
         def in_place(outer: Shape, *shape: int) -> OutputSpec:
             return OutputSpec(shape=(math.prod(outer), *shape), dtype=jnp.float32, accumulated=True, outer=outer)
 
         dk, dv = (
             tensor(x, aux.row_multiple, accumulated=heads_per_tile < problem.group)
-            for x in (problem.key, problem.value)
+            for x in (self.given.key, self.given.value)
         )
         if computes is Pass.FUSED:  # With one tile of keys, each tile of dQ is complete at once.
             accumulated = grid.shape[0] > 1 or self.wanted.scale is not None
-            dq = tensor(problem.query, aux.column_multiple, accumulated=accumulated)
+            dq = tensor(self.given.query, aux.column_multiple, accumulated=accumulated)
         else:
-            dq = tensor(problem.query, aux.row_multiple, accumulated=False, scaled=self.wanted.scale is None)
+            dq = tensor(self.given.query, aux.row_multiple, accumulated=False, scaled=self.wanted.scale is None)
 
         def dense(gradient: ShapeDtypeStruct, operand: Array) -> OutputSpec:
             outer, (rows, columns) = gradient.shape[:-2], grid.extent
@@ -244,7 +255,7 @@ class Backward:
             """Without a factor, a gradient that the kernel has not scaled stays in float32."""
             if x is None or output is None:
                 return None
-            x = x[:, : like.shape[-3]].reshape(like.shape)
+            x = x[:, : like.shape[-3], :, : like.shape[-1]].reshape(like.shape)
             if not output.scaled and gain is not None:
                 x *= per_token(gain[..., :: problem.heads // like.shape[-2], :, :])
             return x if output.scaled or factor is None else (x * factor).astype(like.dtype)

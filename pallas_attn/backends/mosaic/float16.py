@@ -38,17 +38,15 @@ def for_forward(problem: Problem) -> Problem:
     if problem.query.dtype != jnp.float32:
         return problem
 
-    def narrow(x: Array, lengths: Array | None) -> tuple[Array, Array]:
+    def narrow(x: Array) -> tuple[Array, Array]:
         peak = _peak(x)
-        fits = (peak == 0) | ((peak >= LEAST_PEAK) & (peak < 2 * PEAK))
-        if lengths is not None:
-            fits |= jnp.arange(x.shape[-3])[:, None, None] >= lengths
+        fits = (peak == 0) | ~jnp.isfinite(peak) | ((peak >= LEAST_PEAK) & (peak < 2 * PEAK))
         scales = jnp.where(fits, 1, power_of_two(peak) / PEAK)
         return (x / scales).astype(jnp.float16), _for_query_heads(per_query(scales[..., 0]), problem)
 
-    query, query_scales = narrow(problem.query, None)
-    key, key_scales = narrow(problem.key, problem.operands.key_lengths)
-    value, value_scales = narrow(problem.value, problem.operands.key_lengths)
+    query, query_scales = narrow(problem.query)
+    key, key_scales = narrow(problem.key)
+    value, value_scales = narrow(problem.value)
     return dataclasses.replace(problem, query=query, key=key, value=value).with_operands(
         query_outliers=query_scales, key_outliers=key_scales.mT, value_outliers=value_scales.mT
     )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_attn.algorithm.block_sparsity import BlockMask
+from pallas_attn.core.operands import Declaration
 from pallas_attn.core.problem import Problem
 
 
@@ -18,14 +19,21 @@ class Folding:
     @staticmethod
     def of(problem: Problem, rows: int) -> "Folding":
         """Folds as much of a group as fits in `rows`."""
-        fitting = (n for n in range(1, problem.group + 1) if problem.group % n == 0 and n * problem.queries <= rows)
+        group = problem.heads // problem.value.shape[-2]  # Halved values have more heads than the keys.
+        fitting = (n for n in range(1, group + 1) if group % n == 0 and n * problem.queries <= rows)
         return Folding(max(fitting, default=1), problem.queries)
 
     def problem(self, problem: Problem) -> Problem:
         if self.heads == 1:
             return problem
         query = self._operand(problem.query.swapaxes(-2, -3)).swapaxes(-2, -3)
-        return dataclasses.replace(problem, query=query, operands=problem.operands.map_tiled(self._operand))
+
+        def fold(x: Array, declaration: Declaration) -> Array:
+            if declaration.by_key_head:
+                return x[..., :: self.heads, :, :]
+            return self._operand(x) if declaration.tiled else x
+
+        return dataclasses.replace(problem, query=query, operands=problem.operands.map(fold))
 
     def operands[T](self, tree: T) -> T:
         return tree if self.heads == 1 else jax.tree.map(self._operand, tree)

@@ -8,6 +8,7 @@ Decoding is the same kernel: the heads of a group are folded into rows, and the 
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -17,7 +18,7 @@ from jax import Array, lax
 
 from pallas_attn.algorithm import block_sparsity, remainder, softmax
 from pallas_attn.algorithm.block_sparsity import BlockMask, TileGrid
-from pallas_attn.algorithm.relative_bias import Strip
+from pallas_attn.algorithm.relative_bias import Strip, as_dense_bias
 from pallas_attn.algorithm.scores import Units
 from pallas_attn.backends.mosaic import bundles, float16
 from pallas_attn.backends.mosaic.architecture import Architecture, Kernel, first_that_fits
@@ -25,6 +26,7 @@ from pallas_attn.backends.mosaic.aux_inputs import AuxInputs, AuxTree
 from pallas_attn.backends.mosaic.folding import Folding
 from pallas_attn.backends.mosaic.launch import launch
 from pallas_attn.backends.mosaic.outputs import OutputSpec, flat_shape
+from pallas_attn.backends.mosaic.padding import paddings, unpad, widened
 from pallas_attn.backends.mosaic.schedule import Schedule
 from pallas_attn.backends.mosaic.spec import ForwardSpec, LaunchSpec, Pass, Tensors
 from pallas_attn.core.passes import Attended, SoftmaxStats, remainder_width
@@ -33,17 +35,22 @@ from pallas_attn.core.target import Target
 
 LEAST_KEYS_IN_A_SPLIT = 256
 MOST_FOLDED_ROWS = 128
+SCORES_IN_A_STRIP = 4096  # At the least: 8 rows of about 512.
 
 
-def choose(architecture: Architecture, problem: Problem, like: Problem, target: Target) -> tuple[ForwardSpec, Kernel]:
-    """`problem` is in 16 bits, and its results are to be those of `like`."""
-    specs = _candidates(architecture, problem, like, target)
-    return first_that_fits(specs, lambda spec: architecture.forward_kernel(spec, target))
+def choose(architecture: Architecture, given: Problem, target: Target) -> tuple[Problem, ForwardSpec, Kernel]:
+    """The problem as the kernel takes it, before any folding, and the launch."""
+    problem = widened(float16.for_forward(given))
+    table, offset = problem.operands.table, problem.operands.offset
+    has_strips_by_row = table is not None and offset is not None and offset.size > 1
+    if has_strips_by_row and problem.queries * problem.keys <= SCORES_IN_A_STRIP:
+        problem = as_dense_bias(problem)
+    specs = _candidates(architecture, problem, given, target)
+    return problem, *first_that_fits(specs, lambda spec: architecture.forward_kernel(spec, target))
 
 
 def run(architecture: Architecture, given: Problem, target: Target) -> Attended[Array]:
-    problem = float16.for_forward(given)
-    spec, kernel = choose(architecture, problem, given, target)
+    problem, spec, kernel = choose(architecture, given, target)
     folding, splits = Folding.of(problem, spec.grid.rows), spec.key_splits
     # The block mask is made from the heads as given. Each of them has one row tile if they are folded.
     block_mask = block_sparsity.classify(problem, dataclasses.replace(spec.grid, queries=problem.queries), spec.strip)
@@ -58,7 +65,7 @@ def run(architecture: Architecture, given: Problem, target: Target) -> Attended[
         return unfold(x.swapaxes(1, 2)).swapaxes(-2, -3)
 
     parts = Attended(
-        out=unfold_tokens(out),
+        out=unfold_tokens(out)[..., : given.value.shape[-1]],
         stats=jax.tree.map(lambda x: unfold(x[..., None]), stats),
         remainder=None if words is None else lax.bitcast_convert_type(unfold_tokens(words), jnp.int16),
     )
@@ -84,51 +91,56 @@ def _key_splits(sequences: int, grid: TileGrid, target: Target) -> int:
     return max(1, min(target.cores // work_tiles, most), min(4 * target.cores // work_tiles, most // 8))
 
 
-def _candidates(architecture: Architecture, given: Problem, like: Problem, target: Target) -> Iterator[ForwardSpec]:
-    tuning, layout, batch_size = given.settings.tuning.forward, architecture.LAYOUT, math.prod(given.batch)
+def _candidates(architecture: Architecture, whole: Problem, given: Problem, target: Target) -> Iterator[ForwardSpec]:
+    """`whole` is in 16 bits and not yet folded. Its results are to be those of `given`."""
+    tuning, layout, batch_size = whole.settings.tuning.forward, architecture.LAYOUT, math.prod(whole.batch)
     for rows, columns in tuning.override(
-        architecture.forward_tiles(Folding.of(given, MOST_FOLDED_ROWS).problem(given))
+        architecture.forward_tiles(Folding.of(whole, MOST_FOLDED_ROWS).problem(whole))
     ):
-        folding = Folding.of(given, rows)
-        problem, is_folded = folding.problem(given), folding.heads > 1
+        folding = Folding.of(whole, rows)
+        problem, is_folded = folding.problem(whole), folding.heads > 1
         grid = TileGrid(queries=problem.queries, keys=problem.keys, rows=rows, columns=columns)
         splits = tuning.splits or _key_splits(batch_size * problem.heads, grid, target)
-        strip_rows, granule = given.queries if is_folded else rows, math.gcd(layout.rows, columns)
-        strip = Strip.of(given, rows=strip_rows, columns=columns, granule=granule, transposed=False)
-        relative = folding.operands(strip.build(given.operands.table, given.operands.offset)) if strip else None
+        strip_rows, granule = min(whole.queries, rows), math.gcd(layout.rows, columns)
+        strip = Strip.of(whole, rows=strip_rows, columns=columns, granule=granule, transposed=False)
+        relative = folding.operands(strip.build(whole.operands.table, whole.operands.offset)) if strip else None
         # With split keys the sinks join once, when the parts are merged.
         operands = problem.operands.tiled.replace(sinks=None) if splits > 1 else problem.operands.tiled
-        aux = AuxInputs(AuxTree(operands, relative), grid, layout)
-        out = OutputSpec(
-            shape=flat_shape((splits, *problem.out_shape), aux.row_multiple),
-            dtype=jnp.float32 if splits > 1 else like.query.dtype,
-        )
-        # It has the output's dtype until it has left the kernel.
-        words = dataclasses.replace(out, shape=(*out.shape[:-1], remainder_width(out.shape[-1])))
-        statistic = OutputSpec(shape=(splits * batch_size, problem.heads, grid.shape[0] * rows), dtype=jnp.float32)
-        row_tiles = grid.shape[0] * splits
-        most = layout.bundle_width // problem.value.shape[-1] if splits == 1 else 1
+        aux, row_tiles = AuxInputs(AuxTree(operands, relative), grid, layout), grid.shape[0] * splits
+        most = layout.bundle_width // problem.value.shape[-1] if splits == 1 and not problem.has_caches else 1
         work_tiles = batch_size * problem.heads * row_tiles
-        for members in bundles.sizes(
-            problem, aux, most=most, asked=tuning.bundle, work_tiles=work_tiles, cores=target.cores
-        ):
+        sizes = bundles.sizes(problem, aux, most=most, asked=tuning.bundle, work_tiles=work_tiles, cores=target.cores)
+        for members, unpadded in itertools.product(sizes, paddings(problem, given, layout)):
+            query, key, value = problem.query, problem.key, problem.value
+            if unpadded:
+                query, key, value = unpad(query, given.query), unpad(key, given.key), unpad(value, given.value)
+            out = OutputSpec(
+                shape=flat_shape((splits, *query.shape[:-1], value.shape[-1]), 1 if unpadded else aux.row_multiple),
+                dtype=jnp.float32 if splits > 1 else given.query.dtype,
+                unpadded=unpadded,
+            )
             yield LaunchSpec(
                 name="attention_decode" if splits > 1 or is_folded else "attention_forward",
                 computes=Pass.FORWARD,
                 problem=problem,
                 aux=aux,
                 strip=strip,
-                resident=Tensors(problem.query, None),
-                streamed=Tensors(problem.key, problem.value),
+                resident=Tensors(query, None),
+                streamed=Tensors(key, value),
                 schedule=Schedule.of(
                     problem, aux, heads=problem.heads, row_tiles=row_tiles, cores=target.cores, members=members
                 ),
+                outputs=_outputs(out, grid, has_remainder=given.keeps_remainder and splits == 1),
+                unpadded=unpadded,
                 members=members,
-                outputs=Attended(
-                    out,
-                    SoftmaxStats(row_max=statistic, log_sum=statistic),
-                    words if like.keeps_remainder and splits == 1 else None,
-                ),
                 key_splits=splits,
-                folded_tokens=given.queries if is_folded else 0,
+                folded_tokens=whole.queries if is_folded else 0,
             )
+
+
+def _outputs(out: OutputSpec, grid: TileGrid, *, has_remainder: bool) -> Attended[OutputSpec]:
+    batch_size, _, heads, size = out.shape
+    statistic = OutputSpec(shape=(batch_size, heads, grid.shape[0] * grid.rows), dtype=jnp.float32)
+    # The remainder has the output's dtype until it has left the kernel.
+    words = dataclasses.replace(out, shape=(*out.shape[:-1], remainder_width(size)))
+    return Attended(out, SoftmaxStats(row_max=statistic, log_sum=statistic), words if has_remainder else None)

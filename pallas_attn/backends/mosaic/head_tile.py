@@ -72,9 +72,8 @@ class HeadTile:
 
     def start_softmax(self) -> OnlineSoftmax:
         problem, zeros = self.spec.problem, self.spec.layout.zeros(self.height)
-        return OnlineSoftmax.start(
-            zeros, problem.query.dtype, fused=self.units.bounded, has_unit=self.spec.scales_values
-        )
+        has_unit = self.spec.scales_values and self.spec.dtype == jnp.float16  # bfloat16 has range enough.
+        return OnlineSoftmax.start(zeros, problem.query.dtype, fused=self.units.bounded, has_unit=has_unit)
 
     def finish_softmax(self, softmax: OnlineSoftmax, outputs: Attended[Output]) -> Array:
         """Stores the statistics, and returns the factor that makes each row of the accumulator the output."""

@@ -12,16 +12,19 @@ from pallas_attn.algorithm import block_sparsity
 from pallas_attn.algorithm.block_sparsity import BlockMask, TileIterator
 from pallas_attn.backends.mosaic import bundles
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec, outer_index
+from pallas_attn.backends.mosaic.caches import Source
 from pallas_attn.backends.mosaic.outputs import flat_shape
 from pallas_attn.backends.mosaic.refs import Ref, divide
 from pallas_attn.backends.mosaic.schedule import WorkTile
 from pallas_attn.backends.mosaic.spec import Pass, Spec, Tensors, TileInfo
 from pallas_attn.core.arrays import Index, Shape, pad_axes
+from pallas_attn.core.storage import Storage
 
 
 class InputTree[T](NamedTuple):
     resident: Tensors[T]
     streamed: Tensors[T]
+    tables: Tensors[T | None]  # Of the streamed tensors, if they are paged.
     aux: list[T]
     records: T  # Those of the block mask: [outer, row tiles, record].
     sharers: T | None  # For a bias's gradient: the heads, counted through the batch, that share each of its own.
@@ -55,13 +58,17 @@ def arrays_for(spec: Spec, block_mask: BlockMask) -> InputTree[Array]:
     elif is_uneven and schedule.row_tiles >= 8 and schedule.work_ids > schedule.cores:
         order = jnp.argsort(-records[..., block_sparsity.STEPS], dtype=jnp.int32)
 
-    def flat(x: Array, multiple: int) -> Array:
-        x = pad_axes(x.reshape(flat_shape(x.shape, 1)), {1: multiple})
+    def flat(x: Array, multiple: int, is_paged: bool = False) -> Array:
+        x = pad_axes(x.reshape(flat_shape(x.shape, 1)), {1: 1 if spec.unpadded or is_paged else multiple})
         return x if spec.layout.staged else x.reshape(*x.shape[:2], -1)  # cp.async tiles only the last two axes.
 
+    tables: Tensors[Array | None] = Tensors._make(storage.table for storage in spec.storages)
     return InputTree(
         resident=jax.tree.map(lambda x: flat(x, spec.aux.row_multiple), spec.resident),
-        streamed=jax.tree.map(lambda x: flat(x, spec.aux.column_multiple), spec.streamed),
+        streamed=Tensors._make(
+            flat(x, spec.aux.column_multiple, table is not None) for x, table in zip(spec.streamed, tables, strict=True)
+        ),
+        tables=jax.tree.map(lambda table: table.reshape(-1, table.shape[-1]), tables),
         aux=spec.aux.arrays(),
         records=records,
         sharers=sharers,
@@ -74,6 +81,22 @@ class Inputs:
     spec: Spec
     refs: InputTree[Ref]
     records_outer: Shape  # The axes `[*b, h]` of the block mask.
+
+    @property
+    def resident(self) -> Tensors[Source]:
+        batch = self.spec.problem.batch
+        return jax.tree.map(
+            lambda ref: Source(ref=ref, table=None, storage=Storage(), own_batch=batch, batch=batch),
+            self.refs.resident,
+        )
+
+    @property
+    def streamed(self) -> Tensors[Source]:
+        each = zip(self.refs.streamed, self.refs.tables, self.spec.storages, self.spec.streamed, strict=True)
+        return Tensors._make(
+            Source(ref=ref, table=table, storage=storage, own_batch=array.shape[:-3], batch=self.spec.problem.batch)
+            for ref, table, storage, array in each
+        )
 
     def head_tile(self, work: WorkTile, n: Index) -> tuple[TileInfo, TileIterator]:
         """The `n`th head tile of a work tile, and its column tiles."""

@@ -21,6 +21,7 @@ class TileLayout:
     # The columns of float32 results that a warpgroup can keep for a bundle of batch indices, going forward. It can
     # keep twice as many going backward.
     bundle_width: int = 0
+    takes_odd_sizes: bool = False  # Whether its kernels can do without padding the tensors.
 
     def zeros(self, *shape: int) -> Array:
         """A tile, or one number for each of its rows."""

@@ -12,6 +12,8 @@ from pallas_attn.backends.mosaic.refs import Ref, Window
 from pallas_attn.core.arrays import Index, Shape, round_up
 from pallas_attn.core.operands import Operands
 
+DEPTH = 16  # Of one matmul instruction. On chip, a head's size is a multiple of it.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OutputSpec:
@@ -20,6 +22,12 @@ class OutputSpec:
     accumulated: bool = False  # Several tiles add into each place.
     scaled: bool = True  # The kernel applies a gradient's last factor. If not, XLA does once the sum is complete.
     outer: Shape = ()  # For the gradient of an operand: the axes `[*b, h]` that its first axis stands for.
+    unpadded: bool = False  # It may end at any token and any eighth column.
+
+    @property
+    def width(self) -> int:
+        """That of the tiles that are sent to it."""
+        return round_up(self.shape[-1], DEPTH) if self.unpadded else self.shape[-1]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,6 +29,7 @@ from pallas_attn.backends.mosaic.refs import divide
 from pallas_attn.backends.mosaic.schedule import Schedule
 from pallas_attn.core.passes import Attended
 from pallas_attn.core.problem import Problem
+from pallas_attn.core.storage import Storage
 
 
 class Pass(enum.Flag):
@@ -80,6 +81,7 @@ class LaunchSpec[Outputs]:
     schedule: Schedule
     outputs: Outputs
     heads_per_tile: int = 1  # The head tiles in each work tile.
+    unpadded: bool = False  # The tensors are as the caller gave them, and not padded as the problem's are.
     members: int = 1  # Of a bundle: the batch indices in each work tile.
     key_splits: int = 1  # So many work tiles share each row tile.
     folded_tokens: int = 0  # If heads are folded into the rows: the rows of each head.
@@ -110,7 +112,17 @@ class LaunchSpec[Outputs]:
     @property
     def scales_values(self) -> bool:
         """Whether the forward pass multiplies the weights by a scale for each value."""
-        return self.problem.operands.value_outliers is not None
+        return self.problem.operands.value_outliers is not None or self.problem.operands.value_scales is not None
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """That of the matmuls' factors. A cache may be narrower."""
+        return self.problem.query.dtype
+
+    @property
+    def storages(self) -> Tensors[Storage]:
+        """Those of the streamed tensors. Only a forward pass has caches."""
+        return Tensors(self.problem.key_storage, self.problem.value_storage)
 
     def each_step[C](self, info: TileInfo, first: int, body: Callable[[Array, C, bool], C], carry: C) -> C:
         """Runs `body(i, carry, masked)` from step `first`: one loop for the masked tiles, then one for the full."""

@@ -68,8 +68,11 @@ class Step:
         elif count:
             rounded = self.spec.layout.to_float32(absorbed.weights.astype(self.spec.problem.query.dtype))
             absorbed = absorbed._replace(softmax=absorbed.softmax.count(rounded))
-        if self.spec.scales_values:
+        scales = scored.operands.value_scales if scales is None else scales
+        if softmax.unit is not None:
             absorbed = absorbed.with_value_scales(scales, self._spread)
+        elif scales is not None:
+            absorbed = absorbed._replace(weights=absorbed.weights * scales)
         return absorbed._replace(weights=self.drop(absorbed.weights, scored))
 
     def weights(self, scored: Scored) -> Array:

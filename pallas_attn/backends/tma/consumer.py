@@ -1,6 +1,7 @@
 """A consumer warpgroup's side of the pipeline, and the kernel that joins it to the producer."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -86,6 +87,12 @@ class Consumer:
                 self.shared.head_tiles.wait(self.turn(n, member))
             tiles.append(self.take(self.turn(n, member)))
         return tiles
+
+    def is_new(self, tiles: list[HeadTile], member: int) -> Array | bool:
+        """False for the members by which a short bundle repeats its last. Their results must not be stored."""
+        if member == 0 or math.prod(self.spec.problem.batch) % self.spec.members == 0:
+            return True
+        return tiles[member].info.batch != tiles[member - 1].info.batch
 
     def turn(self, n: Array, member: int) -> Array:
         """A count of bundles as one of their members, which is how all pipelines but that of the biases count."""

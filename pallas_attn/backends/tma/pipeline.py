@@ -7,11 +7,16 @@ import jax
 from jax import Array
 
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec
+from pallas_attn.backends.mosaic.caches import piece_size
+from pallas_attn.backends.mosaic.outputs import DEPTH
 from pallas_attn.backends.mosaic.refs import Ref, barriers, matrices, swizzle_for, words
 from pallas_attn.backends.mosaic.spec import Pass, Spec, Tensors, TileInfo
+from pallas_attn.backends.tma import unpadded
 from pallas_attn.backends.tma.stages import Stages
 from pallas_attn.core.arrays import Index, round_up
+from pallas_attn.core.storage import Storage
 
+RAW_DEPTH = 2
 DENSE = (AuxKind.TILE, AuxKind.STRIP)
 
 type AuxBuffers = dict[str, Ref | tuple[Ref, ...] | None]  # By the name of their `AuxKind`.
@@ -38,6 +43,13 @@ class StepBuffers(NamedTuple):
     tensor: Ref
 
 
+class Raw(NamedTuple):
+    """Tiles of an 8-bit cache, which the producer converts before it passes them on."""
+
+    tiles: Ref
+    landed: Ref
+
+
 class SharedMemory(NamedTuple):
     metadata: Ref  # Single words. `Pipeline` says which is where.
     head_tiles: Stages[AuxBuffers]
@@ -46,6 +58,7 @@ class SharedMemory(NamedTuple):
     v_or_do: Stages[Ref]
     biases: Stages[AuxBuffers] | None
     landed: Ref | None  # For copies that the producer cleans before it passes them on.
+    raw: Tensors[Raw | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +74,7 @@ class Pipeline:
     @property
     def swizzles(self) -> Tensors[int]:
         """Both of the resident and of the streamed tensors."""
-        value = self.spec.problem.value
-        return Tensors(self.key_swizzle, swizzle_for(value.shape[-1], value.dtype))
+        return Tensors(self.key_swizzle, swizzle_for(self.spec.problem.value.shape[-1], self.spec.dtype))
 
     @property
     def cleans(self) -> bool:
@@ -70,7 +82,13 @@ class Pipeline:
         return self.spec.problem.operands.key_lengths is not None
 
     @property
+    def converts(self) -> bool:
+        return any(x.dtype != self.spec.dtype for x in self.spec.streamed)
+
+    @property
     def registers(self) -> Registers:
+        if self.converts:
+            return Registers(72, 216)
         if self.consumers == 3:
             return Registers(32, 160)
         return Registers(40, 232) if self.cleans and self.spec.computes is not Pass.FUSED else Registers(24, 240)
@@ -102,13 +120,34 @@ class Pipeline:
         spec, depths, swizzles = self.spec, self.depths, self.swizzles
 
         def tiles(x: Array | None, depth: int, tokens: int, swizzle: int) -> Ref | None:
-            return None if x is None else matrices((depth, tokens, x.shape[-1]), x.dtype, swizzle)
+            if x is None:
+                return None
+            shape = depth, tokens, round_up(x.shape[-1], DEPTH)
+            return unpadded.allocate(shape, spec.dtype) if spec.unpadded else matrices(shape, spec.dtype, swizzle)
 
-        def stages[T](buffers: T, depth: int, writes: int, *kinds: AuxKind) -> Stages[T]:
-            return Stages.allocate(buffers, depth, writes=writes + len(spec.aux.of(*kinds)), readers=self.consumers)
+        def pieces(storage: Storage) -> int:
+            return spec.grid.columns // piece_size(storage, spec.grid.columns)
 
-        def for_aux(depth: int, writes: int, *kinds: AuxKind) -> Stages[AuxBuffers]:
-            return stages(self._aux_buffers(depth, *kinds), depth, writes, *kinds)
+        def writes(x: Array, storage: Storage | None = None) -> int:
+            """The arrivals that fill one tile."""
+            if x.dtype != spec.dtype:
+                return 1
+            parts = len(unpadded.part_widths(round_up(x.shape[-1], DEPTH), x.dtype)) if spec.unpadded else 1
+            return parts * (pieces(storage) if storage else 1)
+
+        def raw(x: Array, storage: Storage) -> Raw | None:
+            shape = RAW_DEPTH, spec.grid.columns, x.shape[-1]
+            return (
+                None
+                if x.dtype == spec.dtype
+                else Raw(matrices(shape, x.dtype), barriers(RAW_DEPTH, arrivals=pieces(storage)))
+            )
+
+        def stages[T](buffers: T, depth: int, arrivals: int, *kinds: AuxKind) -> Stages[T]:
+            return Stages.allocate(buffers, depth, writes=arrivals + len(spec.aux.of(*kinds)), readers=self.consumers)
+
+        def for_aux(depth: int, arrivals: int, *kinds: AuxKind) -> Stages[AuxBuffers]:
+            return stages(self._aux_buffers(depth, *kinds), depth, arrivals, *kinds)
 
         resident: Tensors[Ref] = Tensors._make(
             tiles(x, depths.resident * spec.members, spec.grid.rows, swizzle)
@@ -119,14 +158,21 @@ class Pipeline:
         assert k_or_q is not None
         assert v_or_do is not None
         vectors = AuxKind.COLUMNS, AuxKind.BITS
+        arrivals: Tensors[int] = Tensors._make(map(writes, spec.streamed, spec.storages))
         return SharedMemory(
             metadata=words(int(self.info_word(self.head_tile_depth - 1)) + self._info_size),
             head_tiles=for_aux(self.head_tile_depth, 1, AuxKind.ROWS),
-            resident=stages(resident, depths.resident * spec.members, len(jax.tree.leaves(spec.resident))),
-            k_or_q=stages(StepBuffers(self._aux_buffers(depths.k_or_q, *vectors), k_or_q), depths.k_or_q, 1, *vectors),
-            v_or_do=stages(v_or_do, depths.v_or_do, 1),
+            resident=stages(resident, depths.resident * spec.members, sum(map(writes, jax.tree.leaves(spec.resident)))),
+            k_or_q=stages(
+                StepBuffers(self._aux_buffers(depths.k_or_q, *vectors), k_or_q),
+                depths.k_or_q,
+                arrivals.k_or_q,
+                *vectors,
+            ),
+            v_or_do=stages(v_or_do, depths.v_or_do, arrivals.v_or_do),
             biases=for_aux(depths.biases, 0, *DENSE) if spec.aux.of(*DENSE) else None,
             landed=barriers() if self.cleans else None,
+            raw=Tensors._make(map(raw, spec.streamed, spec.storages)),
         )
 
     def _aux_buffers(self, depth: int, *kinds: AuxKind) -> AuxBuffers:

@@ -17,13 +17,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.algorithm.block_sparsity import Cursor
 from pallas_attn.backends.mosaic import compat
 from pallas_attn.backends.mosaic.aux_inputs import AuxKind
+from pallas_attn.backends.mosaic.caches import Source
 from pallas_attn.backends.mosaic.inputs import Inputs
 from pallas_attn.backends.mosaic.outputs import Output
-from pallas_attn.backends.mosaic.refs import Ref, divide, span, zero_from
+from pallas_attn.backends.mosaic.refs import Ref, divide
 from pallas_attn.backends.mosaic.schedule import WorkTile
 from pallas_attn.backends.mosaic.spec import Pass, Spec, TileInfo
-from pallas_attn.backends.tma.pipeline import AuxBuffers, Pipeline, SharedMemory
-from pallas_attn.core.arrays import Index, round_up
+from pallas_attn.backends.tma.copier import Copier
+from pallas_attn.backends.tma.pipeline import RAW_DEPTH, AuxBuffers, Pipeline, Raw, SharedMemory
+from pallas_attn.core.arrays import Index
 
 
 class Counts(NamedTuple):
@@ -71,13 +73,33 @@ class Producer:
             # The forward kernel runs its masked code on the first tile, whatever that is.
             masked_steps = jnp.maximum(info.masked_steps, int(self.spec.computes is Pass.FORWARD))
 
-            def step(i: Array, cursor: Cursor) -> Cursor:
-                tile, cursor = column_tiles.advance(i, cursor)
-                column, is_masked = tile * self.spec.grid.columns, i < masked_steps
-                self._each_member(steps + i, info, functools.partial(self._step, column=column, is_masked=is_masked))
+            copier, columns = self._copier(info), self.spec.grid.columns
+
+            def upcoming(i: Array, cursor: Cursor) -> tuple[Array, Cursor]:
+                """The first column of a step, or -1 if there is none."""
+                tile, cursor = lax.cond(
+                    i < info.steps, lambda: column_tiles.advance(i, cursor), lambda: (jnp.int32(-1), cursor)
+                )
+                return tile * columns, cursor
+
+            def step(i: Array, cursors: tuple[Cursor, Cursor | None]) -> tuple[Cursor, Cursor | None]:
+                (tile, cursor), ahead = column_tiles.advance(i, cursors[0]), cursors[1]
+                refill, ahead = (None, None) if ahead is None else upcoming(i + RAW_DEPTH, ahead)
+                load = functools.partial(self._step, column=tile * columns, is_masked=i < masked_steps, refill=refill)
+                self._each_member(steps + i, info, load)
+                return cursor, ahead
+
+            def prefetch(i: Array, cursor: Cursor) -> Cursor:
+                column, cursor = upcoming(i, cursor)
+                for source, raw in zip(self.inputs.streamed, self.shared.raw, strict=True):
+                    if raw is not None:
+                        copier.start_raw(source, raw, steps + i, column)
                 return cursor
 
-            lax.fori_loop(jnp.int32(0), info.steps, step, column_tiles.start())
+            # An 8-bit cache is copied a few steps before it is converted.
+            zero, first = jnp.int32(0), column_tiles.start()
+            ahead = lax.fori_loop(zero, jnp.int32(RAW_DEPTH), prefetch, first) if self.pipeline.converts else None
+            lax.fori_loop(zero, info.steps, step, (first, ahead))
             return steps + info.steps
 
         work_tiles = counts.work_tiles + 1
@@ -117,26 +139,36 @@ class Producer:
 
     def _residents(self, n: Array, info: TileInfo) -> None:
         stage, full = self.shared.resident.acquire(n)
-        for source, target, swizzle in zip(self.inputs.refs.resident, stage, self.pipeline.swizzles, strict=True):
+        start, clean = self.spec.first_row(info), self.spec.computes.keys_are_rows
+        for source, tile, swizzle in zip(self.inputs.resident, stage, self.pipeline.swizzles, strict=True):
             if source is not None:
-                start, clean = self.spec.first_row(info), self.spec.computes.keys_are_rows
-                self._tensor(source, target, full, info, start, swizzle=swizzle, clean=clean)
+                self._copier(info).copy(source, tile, full, start, swizzle=swizzle, clean=clean)
 
-    def _step(self, n: Array, info: TileInfo, column: Array, is_masked: Array) -> None:
-        shared, sources, swizzles = self.shared, self.inputs.refs.streamed, self.pipeline.swizzles
-        computes = self.spec.computes
+    def _copier(self, info: TileInfo) -> Copier:
+        return Copier(self.inputs, info, self.shared.landed)
+
+    def _step(self, n: Array, info: TileInfo, column: Array, is_masked: Array, refill: Array | None = None) -> None:
+        """`refill` is the column whose 8-bit tiles take the place of this step's."""
+        shared, sources, swizzles = self.shared, self.inputs.streamed, self.pipeline.swizzles
+        computes, copier = self.spec.computes, self._copier(info)
+
+        def fill(source: Source, raw: Raw | None, tile: Ref, full: Ref, swizzle: int, clean: bool) -> None:
+            if raw is None or refill is None:
+                copier.copy(source, tile, full, column, swizzle=swizzle, clean=clean)
+            else:
+                copier.convert(raw, n, tile, full, column, swizzle=swizzle, clean=clean)
+                copier.start_raw(source, raw, n + RAW_DEPTH, refill)
 
         def k_or_q() -> None:
             stage, full = shared.k_or_q.acquire(n)
             shared.metadata[self.pipeline.column_word(shared.k_or_q.stage(n))] = column
             self._aux(stage.vectors, full, info, column, is_masked=is_masked)
             clean = computes in (Pass.DQ, Pass.D_BIAS)  # Going forward, the mask replaces whatever an unused key gives.
-            self._tensor(sources.k_or_q, stage.tensor, full, info, column, swizzle=swizzles.k_or_q, clean=clean)
+            fill(sources.k_or_q, shared.raw.k_or_q, stage.tensor, full, swizzles.k_or_q, clean)
 
         def v_or_do() -> None:
             stage, full = shared.v_or_do.acquire(n)
-            clean = not computes.keys_are_rows
-            self._tensor(sources.v_or_do, stage, full, info, column, swizzle=swizzles.v_or_do, clean=clean)
+            fill(sources.v_or_do, shared.raw.v_or_do, stage, full, swizzles.v_or_do, not computes.keys_are_rows)
 
         def biases() -> None:
             if (stages := shared.biases) is not None:
@@ -166,24 +198,3 @@ class Producer:
                 copy()
             else:  # Whether a copy with a false `predicate` arrives on its barrier differs between JAX versions.
                 lax.cond(needed, copy, lambda: plgpu.barrier_arrive(full))
-
-    def _tensor(
-        self, source: Ref, target: Ref, full: Ref, info: TileInfo, start: Array, *, swizzle: int, clean: bool
-    ) -> None:
-        spec, tokens, lengths = self.spec, target.shape[0], self.spec.aux.tree.operands.key_lengths
-        length = self.inputs.scalar(lengths, info) if clean and lengths else None
-        if length is not None:  # From past the array's end, TMA brings zeros.
-            start = jnp.where(start < length, start, round_up(spec.problem.keys, tokens))
-        window = source.at[info.batch, span(start, tokens), spec.head_among(source.shape[-2], info)]
-        if length is None:
-            return plgpu.copy_gmem_to_smem(window, target, full)
-
-        def copy_and_clean() -> None:
-            plgpu.copy_gmem_to_smem(window, target, self.shared.landed)
-            plgpu.barrier_wait(self.shared.landed)
-            zero_from(target, length - start, swizzle)
-            plgpu.commit_smem()
-            plgpu.barrier_arrive(full)
-
-        straddles = (start < length) & (length < jnp.minimum(start + tokens, spec.problem.keys))
-        return lax.cond(straddles, copy_and_clean, lambda: plgpu.copy_gmem_to_smem(window, target, full))

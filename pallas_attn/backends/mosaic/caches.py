@@ -1,0 +1,88 @@
+"""Reading keys and values where they lie: in pages, in eight bits, or shared by the batch."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.backends.mosaic.aux_inputs import outer_index
+from pallas_attn.backends.mosaic.refs import Ref, divide, span
+from pallas_attn.core.arrays import Index, Shape, per_query
+from pallas_attn.core.problem import Problem
+from pallas_attn.core.storage import Storage
+
+EIGHT_BITS = (jnp.int8, jnp.float8_e4m3fn, jnp.float8_e5m2)  # Those that the cards convert in few instructions.
+LEAST_PAGE = 16
+
+
+def in_place(problem: Problem) -> Problem:
+    """Turns the caches' scales into operands, and gathers any cache that the kernels cannot read as it is."""
+    lengths = problem.operands.key_lengths
+
+    def prepare(array: Array, storage: Storage) -> tuple[Array, Storage, Array | None]:
+        scales, is_float32 = storage.scales, problem.query.dtype == jnp.float32
+        has_known_dtype = not is_float32 if scales is None else array.dtype in EIGHT_BITS and not is_float32
+        if not (has_known_dtype and array.shape[-1] % 32 == 0 and storage.page % LEAST_PAGE == 0):
+            return storage.expand(array, lengths).astype(problem.query.dtype), Storage(), None
+        if scales is not None:
+            if lengths is not None and scales.shape[-3] > 1:  # What is not in use may be NaN.
+                scales = jnp.where(jnp.arange(problem.keys)[:, None, None] < lengths, scales, 0)
+            scales = per_query(scales[..., 0]).mT
+            scales = jnp.repeat(scales, problem.group, -3) if scales.shape[-3] > 1 else scales
+        return array, dataclasses.replace(storage, scales=None), scales
+
+    key, key_storage, key_scales = prepare(problem.key, problem.key_storage)
+    value, value_storage, value_scales = prepare(problem.value, problem.value_storage)
+    problem = dataclasses.replace(problem, key=key, value=value, key_storage=key_storage, value_storage=value_storage)
+    return problem.with_operands(key_scales=key_scales, value_scales=value_scales)
+
+
+def piece_size(storage: Storage, tokens: int) -> int:
+    """So many tokens of a tile lie together."""
+    return math.gcd(storage.page, tokens)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Source:
+    """A tensor in global memory."""
+
+    ref: Ref  # [rows, tokens, ...], where the rows are its own batch axes, flattened.
+    table: Ref | None  # [rows, N], if it is paged.
+    storage: Storage
+    own_batch: Shape
+    batch: Shape  # The problem's.
+
+    def each_piece(self, tile: Ref, body: Callable[[Index, Ref], None]) -> None:
+        """Calls `body(first row, piece)` for each run of a tile's rows that one copy can fill."""
+        tokens = tile.shape[0]
+        if (size := piece_size(self.storage, tokens)) == tokens:
+            return body(0, tile)
+        each = pl.loop(jnp.int32(0), jnp.int32(tokens // size))
+        return each(lambda i: body(i * size, tile.at[span(i * size, size)]))
+
+    def locate(self, batch: Array, token: Index) -> tuple[Index, Index]:
+        """Where a token of a batch index lies along the first two axes of `ref`."""
+        row = outer_index((*self.own_batch, 1), self.batch, batch, 0)
+        if self.table is None or self.storage.table is None:
+            return row, token
+        entry, within = divide(token, self.storage.page)
+        table_row = outer_index((*self.storage.table.shape[:-1], 1), self.batch, batch, 0)
+        page = self.table[table_row, jnp.minimum(entry, self.table.shape[1] - 1)]
+        return row, page * self.storage.page + within
+
+
+def convert(raw: Ref, tile: Ref) -> None:
+    """Widens an 8-bit tile in shared memory into another, 32 numbers of each thread at a time."""
+    tokens, size = tile.shape
+    width = math.gcd(size, 128)
+    height = min(tokens, 4096 // width)
+    tiling = plgpu.Tiling(((32, 32), (8, 32), (8,)))
+    layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+    for row in range(0, tokens, height):
+        for column in range(0, size, width):
+            window = slice(row, row + height), slice(column, column + width)
+            tile[window] = plgpu.load(raw.at[window], layout=layout).astype(tile.dtype)
