@@ -21,6 +21,8 @@ from jax._src.state.types import AbstractRef
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.backends import dispatch
+from pallas_attn.backends.mosaic import refs
+from pallas_attn.backends.tma import unpadded
 from pallas_attn.core.target import Target
 from pallas_attn.transforms.primitives import Call
 
@@ -276,6 +278,8 @@ def installed(name, capture):
     """Makes `implementation=name` run. Races are only printed, so `capture` is pytest's `capsys`."""
     patches = [
         (Call, "run", _run),
+        # The interpreter knows no layouts, so one buffer serves for both of them.
+        (unpadded, "two_views", lambda shape, dtype: (refs.matrices(shape, dtype),)),
         (Target, "of", lambda platform=None: CARDS[name] if platform in (None, "cuda") else Target(platform, platform)),
         (jaxpr_interpret.JaxprInterpreter, "interpret", _interpret),
         (gpu_callbacks, "copy_smem_to_gmem", _store),

@@ -165,7 +165,7 @@ class Mainloop:
 def _in_16_bits(landing: Landing, converted: Tensors[Ref | None]) -> Landing:
     for raw, tile in zip(landing.tiles, converted, strict=True):
         if tile is not None:
-            caches.convert(raw, tile)
+            caches.convert(raw, tile, from_hopper_on=landing.barrier is not None)
     return landing._replace(
         tiles=Tensors._make(b if a is None else a for a, b in zip(converted, landing.tiles, strict=True))
     )

@@ -103,7 +103,7 @@ def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
     problem, outputs, columns, scorers = spec.problem, spec.outputs, spec.grid.columns, backward.scorers_of(spec)
     is_fused, size, dtype = spec.computes is Pass.FUSED, problem.key.shape[-1], problem.key.dtype
     d_columns = max(columns, size) if is_fused else columns
-    if (spec.grid.rows, columns) not in backward_tiles(problem, spec.computes):
+    if spec.computes is Pass.D_BIAS or (spec.grid.rows, columns) not in backward_tiles(problem, spec.computes):
         return None
     if columns + d_columns + spec.computes.accumulator_width(problem) > COLUMNS:
         return None

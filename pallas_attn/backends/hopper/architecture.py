@@ -82,6 +82,8 @@ def _buffering(tuning: Tiles, size: int, dtype: DTypeLike) -> list[Buffering]:
 def _first_that_fits(spec: Spec, kernels: Iterator[Kernel], target: Target) -> Kernel | None:
     if spec.grid.rows not in (64, 128, 192) or spec.grid.columns not in (32, 64, 128, 192, 256):
         return None
+    if spec.grid.columns == 32 and (spec.unpadded or spec.computes is not Pass.FORWARD):
+        return None
     return next((kernel for kernel in kernels if size_of(kernel.scratch) <= target.shared_memory), None)
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -75,7 +75,7 @@ class Source:
         return row, page * self.storage.page + within
 
 
-def convert(raw: Ref, tile: Ref) -> None:
+def convert(raw: Ref, tile: Ref, *, from_hopper_on: bool = True) -> None:
     """Widens an 8-bit tile in shared memory into another, 32 numbers of each thread at a time."""
     tokens, size = tile.shape
     width = math.gcd(size, 128)
@@ -85,4 +85,24 @@ def convert(raw: Ref, tile: Ref) -> None:
     for row in range(0, tokens, height):
         for column in range(0, size, width):
             window = slice(row, row + height), slice(column, column + width)
-            tile[window] = plgpu.load(raw.at[window], layout=layout).astype(tile.dtype)
+            x = plgpu.load(raw.at[window], layout=layout)
+            if x.dtype == jnp.int8 and not (from_hopper_on and tile.dtype == jnp.bfloat16):
+                x = _integers_as_floats(x)
+            elif x.dtype != jnp.int8 and not from_hopper_on:
+                x = _float8_by_its_bits(x)
+            elif x.dtype != jnp.int8 and tile.dtype == jnp.bfloat16:  # The card converts only to float16.
+                x = x.astype(jnp.float16).astype(jnp.float32)
+            tile[window] = x.astype(tile.dtype)
+
+
+def _integers_as_floats(x: Array) -> Array:
+    """The card's own conversion runs at an eighth of the rate. Near 1.5 * 2**23, a float's bits count in ones."""
+    return lax.bitcast_convert_type(x.astype(jnp.int32) + 0x4B400000, jnp.float32) - 1.5 * 2**23
+
+
+def _float8_by_its_bits(x: Array) -> Array:
+    """Moves its exponent and mantissa into a float16's, which takes the subnormals along, and corrects the bias."""
+    bits, info = lax.bitcast_convert_type(x, jnp.int8).astype(jnp.int32), jnp.finfo(x.dtype)
+    moved = (bits << 10 - info.nmant) & (0x8000 | 0x7F << 10 - info.nmant)
+    wide = lax.bitcast_convert_type(moved.astype(jnp.int16), jnp.float16).astype(jnp.float32)
+    return wide if x.dtype == jnp.float8_e5m2 else jnp.where(bits & 0x7F == 0x7F, jnp.nan, wide * 2**8)

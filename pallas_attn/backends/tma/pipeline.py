@@ -1,6 +1,7 @@
 """The shared memory through which the producer warpgroup feeds the consumer warpgroups."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -74,7 +75,9 @@ class Pipeline:
     @property
     def swizzles(self) -> Tensors[int]:
         """Both of the resident and of the streamed tensors."""
-        return Tensors(self.key_swizzle, swizzle_for(self.spec.problem.value.shape[-1], self.spec.dtype))
+        # A matmul is at least as deep as its factors' swizzle, and P·V is only as deep as a tile is wide.
+        width = math.gcd(self.spec.problem.value.shape[-1], self.spec.grid.columns)
+        return Tensors(self.key_swizzle, swizzle_for(width, self.spec.dtype))
 
     @property
     def cleans(self) -> bool:
