@@ -255,11 +255,8 @@ def problem_of(*args: object, **options: object) -> Problem:
     return problem
 
 
-def choose_implementation(*args: object, **options: object) -> dispatch.Choice:
-    """Says which implementation `dot_product_attention` takes for these arguments on the default device, and why.
-
-    Arrays may be given as `jax.ShapeDtypeStruct`s. Nothing is computed.
-    """
+def abstract_problem_of(*args: object, **options: object) -> Problem:
+    """The same with a `jax.ShapeDtypeStruct` for each array, as the arguments may have too."""
     leaves, tree = jax.tree.flatten((args, options))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct | Array)}
 
@@ -267,7 +264,15 @@ def choose_implementation(*args: object, **options: object) -> dispatch.Choice:
         args, options = jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
         return problem_of(*args, **options)
 
-    return dispatch.choose(jax.eval_shape(build, arrays), Target.of())
+    return jax.eval_shape(build, arrays)
+
+
+def choose_implementation(*args: object, **options: object) -> dispatch.Choice:
+    """Says which implementation `dot_product_attention` takes for these arguments on the default device, and why.
+
+    Arrays may be given as `jax.ShapeDtypeStruct`s. Nothing is computed.
+    """
+    return dispatch.choose(abstract_problem_of(*args, **options), Target.of())
 
 
 @usual_rules()

@@ -1,5 +1,6 @@
 """Traces a function of no arguments, and gives what it returns as terms."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -26,6 +27,8 @@ _UNCHANGED = ("copy", "name", "pvary", "reshard", "sharding_constraint")
 _STATIC = ("new_dtype", "y", "rounding_method")  # The parameters that are an operation's last arguments.
 _REDUCTIONS = {"reduce_and": "and", "reduce_or": "or", "reduce_max": "max", "reduce_min": "min", "reduce_sum": "add"}
 MOST_UNROLLED = 4  # A reduction over so few elements, as over the coordinates of a point, is written out.
+# A longer chain of operations is stored, well before Python's stack ends. One of small arrays is cut early, for free.
+MOST_DEPTH = 128
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.NonConcreteBooleanIndexError)
 
 
@@ -37,6 +40,7 @@ class Traced:
     term: Term
     compute: Callable[[], ArrayLike]  # Gives it whole, by the function's own equations.
     terms: Terms
+    depth: int = 0  # The longest chain of equations that `compute` has put off.
 
     @property
     def like(self) -> np.ndarray:
@@ -47,7 +51,8 @@ class Traced:
 def call(name: str, function: Callable[[], object], *, fuse: bool) -> object:
     """What the function returns. With `fuse`, a `Traced` stands for each array."""
     try:
-        inspect.signature(function).bind()
+        with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+            inspect.signature(function).bind()
     except TypeError as error:
         raise TypeError(
             f"A function given as {name} must take no arguments and return the whole array, as "
@@ -88,7 +93,10 @@ class _Interpreter:
     def _equation(self, eqn: JaxprEqn, args: list[Traced]) -> list[Traced]:
         compute = functools.cache(lambda: jaxprs.bind(eqn, [arg.compute() for arg in args]))
         if len(eqn.outvars) == 1 and _has_plain_types(eqn) and (term := self._term(eqn, args)):
-            return [Traced(jaxprs.type_of(eqn.outvars[0]).shape, term, lambda: compute()[0], self.terms)]
+            shape, depth = jaxprs.type_of(eqn.outvars[0]).shape, 1 + max((arg.depth for arg in args), default=0)
+            result = Traced(shape, term, lambda: compute()[0], self.terms, depth)
+            if depth <= (MOST_DEPTH // 8 if isinstance(term, Leaf) and _is_whole(result) else MOST_DEPTH):
+                return [result]
         return [self._lift(x) for x in compute()]
 
     def _term(self, eqn: JaxprEqn, args: list[Traced]) -> Term | None:

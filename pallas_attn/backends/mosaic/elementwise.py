@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_attn.core import jaxprs
-from pallas_attn.core.formula import SHIFTS, TRANSCENDENTAL
+from pallas_attn.core.formula import FUNCTIONS, SHIFTS, TRANSCENDENTAL
 
 SMALL = 2.0**-8  # Below it, a short series is more accurate than an approximation near 1.
 
@@ -45,8 +45,7 @@ def _equation(eqn: JaxprEqn, args: list[Array]) -> list[Array]:
         saturates = is_integer and held != dtype and jnp.issubdtype(args[0].dtype, jnp.floating)
         x = jnp.clip(args[0], jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if saturates else args[0]
     elif name in TRANSCENDENTAL:
-        args = [x.astype(jnp.float32) for x in args]
-        x = _REPLACED[name](*args) if name in _REPLACED else jaxprs.bind(eqn, args)[0]
+        x = (FUNCTIONS | _REPLACED)[name](*(x.astype(jnp.float32) for x in args))
     elif name == "integer_pow" and (power := eqn.params["y"]) <= 1:
         x = jnp.ones_like(args[0]) if power == 0 else args[0] if power == 1 else 1 / args[0] ** -power
     elif name in ("div", "rem", *SHIFTS) and is_integer:
