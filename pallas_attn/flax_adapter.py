@@ -43,6 +43,12 @@ class AttentionInputs:
     query_offset: ArrayLike | None = None
     sinks: ArrayLike | None = None
 
+    def __post_init__(self) -> None:
+        # A function is no valid leaf under jit, remat or scan. As a `Partial` it belongs to the tree's structure.
+        for name in ("mask", "bias"):
+            wrapped = jax.tree.map(lambda x: jax.tree_util.Partial(x) if callable(x) else x, getattr(self, name))
+            object.__setattr__(self, name, wrapped)
+
     @property
     def ndim(self) -> NoReturn:
         """The first thing that Flax's `combine_masks` asks of a mask."""

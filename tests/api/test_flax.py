@@ -46,6 +46,44 @@ def test_linen_with_a_float_mask(implementation):
     )
 
 
+def test_masks_and_biases_may_be_functions():
+    n, gates = jnp.arange(24), normal(1, 2, 2, 24, dtype="float32")
+    prefix = lambda: (n <= n[:, None]) | (n < 5)
+    documents = lambda: nnx.make_attention_mask(IDS, IDS, jnp.equal)  # Floats.
+    near = lambda: -0.1 * abs(n - n[:, None])
+    ours = nnx_layer(attention_fn=flax_attention_fn(mask=prefix, bias=near), dtype=jnp.float32)
+
+    def with_functions(gates):
+        inputs = AttentionInputs(mask=lambda: documents() != 0, bias=lambda: gates[..., None] * gates[..., None, :])
+        return jax.checkpoint(lambda inputs: ours(X, mask=inputs))(inputs)
+
+    def theirs(gates):
+        attention_fn = functools.partial(
+            nnx.dot_product_attention, bias=near() + gates[..., None] * gates[..., None, :]
+        )
+        return nnx_layer(attention_fn=attention_fn, dtype=jnp.float32)(X, mask=documents() * prefix())
+
+    def with_gradient(f):
+        return jax.jit(lambda gates: (f(gates), jax.grad(lambda gates: (f(gates) * X).sum())(gates)))(gates)
+
+    for got, want in zip(with_gradient(with_functions), with_gradient(theirs), strict=True):
+        assert_close(got, want, 1e-4)
+    assert_close(jax.jit(lambda: ours(X, mask=documents))(), jax.jit(theirs)(0 * gates), 1e-4)
+
+
+@pytest.mark.parametrize("as_function", ["option", "layer's"])
+def test_a_function_beside_another_mask_stores_nothing_of_the_scores_size(as_function):
+    tokens = 16384
+
+    def attend(x, is_real):
+        causal = lambda: jnp.tri(tokens, dtype=bool)
+        option, mask = (causal, is_real) if as_function == "option" else (is_real, causal)
+        return nnx_layer(attention_fn=flax_attention_fn(mask=option, implementation="xla"))(x, mask=mask)
+
+    shapes = jax.ShapeDtypeStruct((1, tokens, 32), jnp.bfloat16), jax.ShapeDtypeStruct((tokens,), bool)
+    assert jax.jit(attend).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < tokens**2 / 4
+
+
 def test_decoding_from_the_layers_cache_matches_the_causal_pass():
     layer = nnx_layer(attention_fn=flax_attention_fn(implementation="xla"), dtype=jnp.float32)
     layer.init_cache((2, 6, 32))
