@@ -72,6 +72,14 @@ DECODING = [
     replace(_DECODING, name="decode-long", batch=2, tokens=131072, new_tokens=1),
 ]
 
+FUNCTIONS = [
+    replace(_BLOOM, name="function-causal", causal=False, mask="causal"),  # To compare with `alibi-baseline`.
+    replace(_BLOOM, name="function-prefix", causal=False, mask="prefix", target=2),
+    replace(_BLOOM, name="function-images", causal=False, mask="images", target=2),
+    replace(_BLOOM, name="function-2d", causal=False, mask="2d", target=2),
+    replace(_BLOOM, name="function-gate", bias="gate"),
+]
+
 _CACHED = CachedDecoding("", batch=32, tokens=16384, heads=32, size=128, key_heads=8, causal=True, backward=False)
 
 CACHES = [  # To compare with `decode-1` and `decode-8`.
@@ -83,7 +91,7 @@ CACHES = [  # To compare with `decode-1` and `decode-8`.
     replace(_CACHED, name="paged-int8-4", new_tokens=4, page=64, cache_dtype="int8", target=1.8),
 ]
 
-GPU = [*PLAIN, *PACKED, *BIASED, *WINDOWED, *SHORT, *DECODING, *CACHES]
+GPU = [*PLAIN, *PACKED, *BIASED, *WINDOWED, *SHORT, *FUNCTIONS, *DECODING, *CACHES]
 
 _ON_CPU = Workload("", batch=1, tokens=4096, heads=4, size=64, dtype="float32", target=1)
 

@@ -16,6 +16,7 @@ from tests.benchmark.small import SMALL, assert_computes_the_workload, cases
 # One workload of each kind.
 NAMES = ["multi-query", "packed", "packed-bias", "alibi", "relative", "window", "window-cap", "window-two-sided"]
 NAMES += ["bert-512", "vit-197", "swin", "decode-1", "decode-4", "step-decoder", "step-t5"]
+NAMES += [name for name in SMALL if name.startswith("function-")]
 
 
 def forms_of(*names, leaving_out=()):
@@ -25,11 +26,12 @@ def forms_of(*names, leaving_out=()):
 
 def test_every_form_suits_some_workload():
     suited = {form for peer in peers.IN_JAX for w in SMALL.values() for form in peers.forms_for(peer, w)}
-    assert suited == peers.FORMS.keys() - {"two calls"}
+    assert suited == peers.FORMS.keys()
 
 
 QUICK = [("window-two-sided", form) for form in ("shifted", "shifted, dense", "chunked")]
 QUICK += [("alibi", "bias on keys"), ("decode-4", "folded"), ("decode-4", "folded, merged"), ("swin", "padded")]
+QUICK += [("function-prefix", "two calls"), ("function-2d", "chunked"), ("function-gate", "bias on keys")]
 
 
 @pytest.mark.parametrize("case", cases(forms_of(*peers.PUBLIC, leaving_out=["window-cap"]), quick=QUICK))

@@ -18,11 +18,27 @@ def test_each_workload_runs(name):
     assert_computes_the_workload(SMALL[name], functools.partial(dot_product_attention, implementation="xla"), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["dense-64", "packed", "window-two-sided", "bert-512", "decode-4"])
+@pytest.mark.parametrize(
+    "name", ["dense-64", "packed", "window-two-sided", "bert-512", "decode-4", "function-images", "function-2d"]
+)
 def test_useful_work_counts_the_visible_scores(name):
     w = SMALL[name]
     lse = jax.jit(lambda x: reference(0 * x["q"], x["k"], x["v"], **w.options(x) | {"return_residual": True})[1])
     assert w.visible_pairs() == np.exp(lse(jax.jit(w.inputs)())[..., 0]).round().sum()
+
+
+def test_the_masks_are_those_of_their_models():
+    def visible(name, query):
+        w = next(w for w in workloads.GPU if w.name == name)
+        x = {name: np.asarray(a) for name, a in w.small_inputs().items()}
+        return np.flatnonzero(w.mask_rule(x).visible(0, query(x), np.arange(w.tokens))), x
+
+    keys, x = visible("function-prefix", lambda x: 5)
+    assert list(keys) == list(range(x["prefix"][0]))
+    keys, x = visible("function-images", lambda x: np.argmax(x["images"][0] == 1))
+    assert list(keys) == list(range(np.argmax(x["images"][0] == 1) + 256))
+    keys, _ = visible("function-2d", lambda x: 20 * 64 + 1)
+    assert list(keys) == [row * 64 + column for row in range(14, 27) for column in range(8)]
 
 
 @pytest.mark.parametrize("name", ["int8-1", "float8-1"])
