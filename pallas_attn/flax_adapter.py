@@ -13,11 +13,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_attn import arguments
-from pallas_attn.api import Biases, dot_product_attention
+from pallas_attn.api import Biases, Mask, dot_product_attention
 from pallas_attn.biases import ALiBi, RelativeBias
 from pallas_attn.core.tracing import usual_rules
-
-type Mask = ArrayLike | Callable[[], ArrayLike]
 
 _FROM_THE_LAYER = {"query", "key", "value", "dropout_rate", "dropout_rng", "broadcast_dropout", "return_residual"}
 _LAST_VISIBLE = "last_visible"
@@ -197,8 +195,9 @@ def _last_visible(mask: Array, *, keys: int) -> Array:
 
 
 def _uses_positions(call: Mapping[str, object]) -> bool:
-    def is_position_bias(x: object) -> bool:
-        return isinstance(x, ALiBi | RelativeBias)
+    def has_position_bias(bias: object) -> bool:
+        if isinstance(bias, tuple):
+            return any(map(has_position_bias, bias))
+        return has_position_bias(jax.eval_shape(bias)) if callable(bias) else isinstance(bias, ALiBi | RelativeBias)
 
-    has_position_bias = any(map(is_position_bias, jax.tree.leaves(call["bias"], is_position_bias)))
-    return has_position_bias or bool(call["is_causal"]) or "local_window_size" in call
+    return bool(call["is_causal"]) or "local_window_size" in call or has_position_bias(call["bias"])

@@ -46,6 +46,7 @@ def test_linen_with_a_float_mask(implementation):
     )
 
 
+@pytest.mark.slow
 def test_masks_and_biases_may_be_functions():
     n, gates = jnp.arange(24), normal(1, 2, 2, 24, dtype="float32")
     prefix = lambda: (n <= n[:, None]) | (n < 5)
@@ -147,9 +148,9 @@ def test_one_linen_layer_trains_and_decodes_with_a_window():
     assert_close(jax.jit(ours().apply)(variables, X[:, :STEPS]), want, 1e-5)
 
 
-@pytest.mark.parametrize("name", POSITIONAL)
-def test_a_position_is_not_guessed_while_decoding(name):
-    layer = nnx_layer(attention_fn=flax_attention_fn(**POSITIONAL[name]))
+@pytest.mark.parametrize("options", [*POSITIONAL.values(), {"bias": lambda: ALiBi.standard(2)}])
+def test_a_position_is_not_guessed_while_decoding(options):
+    layer = nnx_layer(attention_fn=flax_attention_fn(**options))
     layer.init_cache((2, CAPACITY, 32), jnp.bfloat16)
     with pytest.raises(ValueError, match="query_offset='last_visible'"):
         layer(X[:, :1], decode=True)
