@@ -88,6 +88,16 @@ def test_the_table_for_an_h100():
 
 @needs_cuda
 @pytest.mark.slow
+def test_the_table_for_our_kernels_on_a_b200():
+    row = cells(counts.table("B200", [DENSE], implementation="blackwell", with_tokamax=False, processes=1))
+    assert row["dense", "matmuls"] == "2, 5"
+    assert row["dense", "tensor cycles"] == "1024, 2560"  # Each matmul has eight steps of 64 cycles.
+    for cycles in row["dense", "MUFU cycles"].split(", "):  # At least half of a thread's 128 exponentials.
+        assert 64 * 8 <= int(cycles) <= 132 * 8
+
+
+@needs_cuda
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("tokamax"), reason="needs tokamax")
 def test_tokamax_takes_two_matmuls_forward_and_seven_backward_on_a_b200():
     row = cells(counts.table("B200", [DENSE], implementation="xla", with_tokamax=True, processes=1))
