@@ -93,7 +93,7 @@ def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
     granule = math.gcd(*(x.width for x in (out, spec.outputs.remainder) if x))
     # So narrow a matmul wastes tensor cycles, which only small heads have to spare.
     by_matmul = spec.problem.settings.tuning.forward.sum_by_matmul
-    by_matmul = (key.shape[-1] + out.width <= 128 if by_matmul is None else by_matmul) and forward.counts_late(spec)
+    by_matmul = (key.shape[-1] + out.width <= 128 if by_matmul is None else by_matmul) and spec.counts_late
     ones = matrices((consumers, forward.ONES, spec.grid.columns), spec.dtype) if by_matmul else None
 
     def build(depths: Depths, width: int) -> Kernel:

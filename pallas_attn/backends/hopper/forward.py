@@ -44,11 +44,6 @@ class State(NamedTuple):
     weights: Array  # Those of the last turn, which have yet to multiply their values.
 
 
-def counts_late(spec: Spec) -> bool:
-    """Whether weights join the row's sum a step later, as they multiply the values. They are rounded by then."""
-    return not (spec.problem.settings.dropout_rate or spec.scales_values)
-
-
 def compute(consumer: Consumer, outputs: Attended[Output], scratch: Scratch) -> None:
     if (batons := scratch.batons) is not None:
         pl.when(consumer.index == 0)(lambda: plgpu.barrier_arrive(batons.at[0]))
@@ -187,7 +182,7 @@ class _Mainloop:
         self, n: Array, weights: Array, softmax: OnlineSoftmax, acc: Ref, sums: Ref | None
     ) -> OnlineSoftmax:
         """Starts the matmuls on a turn's weights. Returns the softmax, with them counted unless a matmul does that."""
-        if self.ones is None and counts_late(self.spec):
+        if self.ones is None and self.spec.counts_late:
             softmax = softmax.count(self.spec.layout.to_float32(weights))
         add_weighted(acc, weights, self.consumer.shared.v_or_do.at(n))
         if self.ones is not None:
@@ -203,7 +198,7 @@ class _Mainloop:
         step = self.consumer.step(self.tiles[member], self.first_step + i, masked, member)
         scored = self.consumer.score(step, self.first_step + i, products, member)
         self.consumer.shared.k_or_q.release(self._count(i, member))
-        return step.absorb(softmax, scored, count=not counts_late(self.spec))
+        return step.absorb(softmax, scored, count=not self.spec.counts_late)
 
     def _wait_for_next_keys(self, i: Array, member: int) -> None:
         n = self._count(i, member) + 1

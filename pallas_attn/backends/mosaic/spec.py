@@ -115,6 +115,11 @@ class LaunchSpec[Outputs]:
         return self.problem.operands.value_outliers is not None or self.problem.operands.value_scales is not None
 
     @property
+    def counts_late(self) -> bool:
+        """Whether weights may join the row's sum as they multiply the values. They are rounded by then."""
+        return not (self.problem.settings.dropout_rate or self.scales_values)
+
+    @property
     def dtype(self) -> jnp.dtype:
         """That of the matmuls' factors. A cache may be narrower."""
         return self.problem.query.dtype
