@@ -19,7 +19,7 @@ from pallas_attn.backends.mosaic.architecture import Kernel
 from pallas_attn.backends.mosaic.head_tile import RowGradients
 from pallas_attn.backends.mosaic.layouts import TileLayout
 from pallas_attn.backends.mosaic.refs import Ref, matrices, size_of, swizzle_for
-from pallas_attn.backends.mosaic.spec import BackwardSpec, ForwardSpec, Pass, Spec, Tensors
+from pallas_attn.backends.mosaic.spec import BackwardSpec, ForwardSpec, Pass, Spec
 from pallas_attn.backends.tma.pipeline import Depths, Pipeline
 from pallas_attn.backends.tma.stages import Stages
 from pallas_attn.core.problem import Problem
@@ -37,22 +37,19 @@ def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
 
 
 def backward_tiles(problem: Problem, computes: Pass) -> list[tuple[int, int]]:
-    """dQ is a matmul over 128 queries in the fused pass."""
-    return [(128, 128)] if computes is Pass.FUSED else [(128, 128), (128, 64), (128, 32)]
-
-
-class _Pipeline(Pipeline):
-    @property
-    def swizzles(self) -> Tensors[int]:
-        """A matmul is at least as deep as its factors' swizzle, and some are only as deep as a tile is wide."""
-        return Tensors._make(min(swizzle, 2 * self.spec.grid.columns) for swizzle in super().swizzles)
+    if computes is Pass.D_BIAS:  # A bias's gradient comes from the pass for dK.
+        return []
+    if computes is Pass.FUSED:  # A step's queries are the rows of the matmul for dQ.
+        return [(128, 128)]
+    return [(128, 128), (128, 64), (128, 32)]
 
 
 def _pipelines(spec: Spec, choices: list[Depths], stages: int | None) -> Iterator[Pipeline]:
     if stages:
         choices = [choices[0]._replace(k_or_q=max(stages, 2), v_or_do=stages), *choices]
-    for depths in choices:
-        yield _Pipeline(spec, depths, swizzle_for(spec.problem.key.shape[-1], spec.dtype))
+    # A matmul is at least as deep as its factors' swizzle, and dSᵀ·Q is only as deep as a tile is wide.
+    swizzle = swizzle_for(math.gcd(spec.problem.key.shape[-1], spec.grid.columns), spec.dtype)
+    return (Pipeline(spec, depths, swizzle) for depths in choices)
 
 
 def _epilogue(warpgroups: int, row_bytes: int, size: int, dtype: DTypeLike) -> Ref:
@@ -74,7 +71,7 @@ def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
 
     def build(pipeline: Pipeline, row_bytes: int) -> Kernel:
         scratch = forward.Scratch(
-            slots=tensor_memory.overwritten(forward.SLOTS * columns, spec.problem.query.dtype),
+            slots=tensor_memory.overwritten(forward.SLOTS * columns, spec.dtype),
             acc=tensor_memory.accumulator(scorers * out.shape[-1]),
             scored=handoffs(forward.SLOTS),
             weighted=handoffs(forward.SLOTS),
@@ -101,11 +98,12 @@ def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
 
 def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
     problem, outputs, columns, scorers = spec.problem, spec.outputs, spec.grid.columns, backward.scorers_of(spec)
-    is_fused, size, dtype = spec.computes is Pass.FUSED, problem.key.shape[-1], problem.key.dtype
-    d_columns = max(columns, size) if is_fused else columns
-    if spec.computes is Pass.D_BIAS or (spec.grid.rows, columns) not in backward_tiles(problem, spec.computes):
+    is_fused, size, dtype = spec.computes is Pass.FUSED, problem.key.shape[-1], spec.dtype
+    columns_used = 2 * columns + spec.computes.accumulator_width(problem)
+    has_own_dq = is_fused and columns_used + size <= COLUMNS
+    if (spec.grid.rows, columns) not in backward_tiles(problem, spec.computes):
         return None
-    if columns + d_columns + spec.computes.accumulator_width(problem) > COLUMNS:
+    if columns_used > COLUMNS or (is_fused and size > columns):
         return None
     if problem.settings.reproducible and outputs.d_strip and scorers > 1:  # Both would add to the ends of the strip.
         return None
@@ -123,7 +121,8 @@ def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
         has_dense, dq = jax.tree.leaves((outputs.dense, outputs.d_strip)), outputs.dq if is_fused else None
         scratch = backward.Scratch(
             scores=tensor_memory.overwritten(columns, dtype),
-            d_scores=tensor_memory.overwritten(d_columns, dtype),
+            d_scores=tensor_memory.overwritten(columns, dtype),
+            own_dq=tensor_memory.accumulator(size) if has_own_dq else None,
             gradients=jax.tree.map(lambda x: tensor_memory.accumulator(x.shape[-1]), kept),
             handoffs=backward.Handoffs(
                 scored=handoffs(),
@@ -134,7 +133,7 @@ def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
                 dq_ready=handoffs(),
                 dq_taken=handoffs(),
             ),
-            exchange=compat.aliased(panels, *exchange),
+            buffers=(panels, *exchange) if has_own_dq else compat.aliased(panels, *exchange),
             dense_epilogue=_epilogue(scorers, row_bytes, 32, jnp.float32) if has_dense else None,
             dq_epilogue=_epilogue(1, row_bytes, backward.dq_held(spec), dq.dtype) if dq else None,
             sums=Stages.allocate(relayed, 1, writes=1, readers=1) if sums and scorers > 1 else None,

@@ -1,7 +1,7 @@
 """The backward kernel. The names are those of keys as rows: for dQ on its own, K and V trade places with Q and dO.
 
 All scorers have the same 128 rows, and each takes 64 columns. P overwrites its part of S, and dS its part of dP. In
-the fused pass dS also goes to shared memory, to be transposed for dQ, which then overwrites dP and dS.
+the fused pass dS also goes to shared memory, to be transposed for dQ, which may then overwrite dP and dS.
 """
 
 import copy
@@ -46,12 +46,18 @@ class Handoffs(NamedTuple):
 class Scratch(NamedTuple):
     scores: Iterable[Ref]  # S and P.
     d_scores: Iterable[Ref]  # dP or dQ, and dS.
+    own_dq: Ref | None  # Where there is room for it. Then dP need not wait for the last dQ to leave.
     gradients: RowGradients[Ref]
     handoffs: Handoffs
-    exchange: Iterable[Ref]  # The epilogue buffer of dK and dV, and in the fused pass dSᵀ.
+    buffers: Iterable[Ref]  # The epilogue buffer of dK and dV, and in the fused pass dSᵀ. They may be aliases.
     dense_epilogue: Ref | None  # For the gradients of dense operands.
     dq_epilogue: Ref | None
     sums: Stages[Ref] | None  # The second scorer's part of each sum along the rows.
+
+    @property
+    def dq(self) -> Ref:
+        d_weights, _ = self.d_scores
+        return d_weights if self.own_dq is None else self.own_dq
 
 
 def share_of(spec: Spec) -> int:
@@ -74,6 +80,10 @@ def issue(issuer: Worker, _: BackwardOutputs[Output], scratch: Scratch) -> None:
     spec, shared, handoffs, (dk, dv) = issuer.spec, issuer.shared, scratch.handoffs, scratch.gradients
     (scores, weights), (d_weights, d_scores) = scratch.scores, scratch.d_scores
     is_fused, share = spec.computes is Pass.FUSED, share_of(spec)
+    dq_overwrites_dp = is_fused and scratch.own_dq is None
+
+    def wait_for_dq_to_leave(n: Array) -> None:
+        pl.when(n > 0)(lambda: plgpu.barrier_wait(handoffs.dq_taken))
 
     def add_product(acc: Ref, left: Ref, right: Ref, accumulate: Array) -> None:
         for start in range(0, spec.grid.columns, share):
@@ -93,17 +103,16 @@ def issue(issuer: Worker, _: BackwardOutputs[Output], scratch: Scratch) -> None:
             d_out = shared.v_or_do.at(n)
 
             def for_dp() -> None:
-                acc = d_weights.at[:, : spec.grid.columns]
-                plgpu.tcgen05_mma(acc, value, d_out.transpose((1, 0)), handoffs.d_weighted, accumulate=False)  # V·dOᵀ
+                plgpu.tcgen05_mma(d_weights, value, d_out.transpose((1, 0)), handoffs.d_weighted, accumulate=False)
 
             shared.v_or_do.wait(n)
-            if dk is not None and not is_fused:
-                for_dp()
+            if dk is not None and not dq_overwrites_dp:
+                for_dp()  # dPᵀ = V·dOᵀ
             plgpu.barrier_wait(handoffs.weighted)
             if dv is not None:
                 add_product(dv, weights, d_out, n > first_of_work)  # dV += Pᵀ·dO
-            if is_fused:  # The last dQ has been leaving under the matmul for dV.
-                pl.when(n > 0)(lambda: plgpu.barrier_wait(handoffs.dq_taken))
+            if dq_overwrites_dp:
+                wait_for_dq_to_leave(n)  # It has been leaving under the matmul for dV.
                 for_dp()
             release_after_matmuls(shared.v_or_do, n)
 
@@ -113,7 +122,9 @@ def issue(issuer: Worker, _: BackwardOutputs[Output], scratch: Scratch) -> None:
                 add_product(dk, d_scores, shared.k_or_q.at(n).tensor, n > first_of_work)  # dK += dSᵀ·Q
             release_after_matmuls(shared.k_or_q, n)
             if is_fused:
-                (_, exchange), dq = scratch.exchange, d_weights.at[:, : key.shape[1]]
+                if not dq_overwrites_dp:
+                    wait_for_dq_to_leave(n)
+                (_, exchange), dq = scratch.buffers, scratch.dq.at[:, : key.shape[1]]
                 plgpu.tcgen05_mma(dq, exchange.transpose((1, 0)), key, handoffs.dq_ready, accumulate=False)  # dS·K
 
         def run_head(head: Array, first: Array) -> Array:
@@ -149,7 +160,7 @@ def _load(source: Ref, start: Index, width: int) -> Array:
 
 def store_dq(storer: Worker, outputs: BackwardOutputs[Output], scratch: Scratch) -> None:
     """Frees the tensor memory of each step's dQ, and adds it into global memory at its own pace."""
-    spec, queries, handoffs, (dq, _) = storer.spec, storer.shared.k_or_q, scratch.handoffs, scratch.d_scores
+    spec, queries, handoffs = storer.spec, storer.shared.k_or_q, scratch.handoffs
     assert scratch.dq_epilogue is not None
     store = functools.partial(epilogue.send, epilogue.panels_of(scratch.dq_epilogue, jnp.int32(0)))
     size, held = spec.problem.key.shape[-1], dq_held(spec)
@@ -165,7 +176,7 @@ def store_dq(storer: Worker, outputs: BackwardOutputs[Output], scratch: Scratch)
             queries.release(n)
             plgpu.barrier_wait(handoffs.dq_ready)
             for start in range(0, size, held):
-                part = _load(dq, start, held)
+                part = _load(scratch.dq, start, held)
                 plgpu.wait_load_tmem()
                 if start + held == size:
                     plgpu.barrier_arrive(handoffs.dq_taken)
@@ -271,7 +282,7 @@ class _Mainloop:
             plgpu.wait_load_tmem()
             plgpu.async_store_tmem(d_scores.at[:, span(2 * mine + start, width)], rounded[-1])
         if spec.computes is Pass.FUSED:
-            _, exchange = scratch.exchange
+            _, exchange = scratch.buffers
             exchange[:, span(mine, share_of(spec))] = jnp.concatenate(rounded, 1)
             plgpu.commit_smem()
         plgpu.commit_tmem()
@@ -305,7 +316,7 @@ class _Mainloop:
 
     def _store_row_gradients(self, tile: HeadTile, *, has_steps: Array) -> None:
         """The scorers take turns at panels of dK and dV. Without steps, tensor memory holds nothing of use."""
-        (buffer, *_), (dk, dv) = self.scratch.exchange, self.scratch.gradients
+        (buffer, *_), (dk, dv) = self.scratch.buffers, self.scratch.gradients
         panels, width = epilogue.panels_of(buffer, self.scorer.index), buffer.shape[-1]
 
         def send(gradients: RowGradients[Ref], i: Array) -> None:
@@ -321,4 +332,4 @@ class _Mainloop:
                 turns = pl.loop(self.scorer.index, jnp.int32(acc.shape[1] // width), step=scorers_of(tile.spec))
                 turns(functools.partial(send, alone))
         plgpu.wait_load_tmem()
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # dSᵀ is about to overwrite the panels.
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # dSᵀ may be about to overwrite the panels.

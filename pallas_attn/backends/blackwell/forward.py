@@ -4,8 +4,9 @@ With 256 rows, each slot belongs to one scorer. With 128, the only scorer's step
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from pallas_attn.algorithm.softmax import OnlineSoftmax, polynomial_exp2
 from pallas_attn.backends.blackwell.roles import Worker, release_after_matmuls
 from pallas_attn.backends.blackwell.tensor_memory import ROWS, RowLayout
 from pallas_attn.backends.mosaic import compat
+from pallas_attn.backends.mosaic.head_tile import HeadTile
 from pallas_attn.backends.mosaic.outputs import Output
 from pallas_attn.backends.mosaic.refs import Ref, Window, span
 from pallas_attn.backends.mosaic.spec import Spec
@@ -101,36 +103,32 @@ def issue(issuer: Worker, _: Attended[Output], scratch: Scratch) -> None:
     issuer.serve(run_work_tile)
 
 
-def _exp2(x: Array, *, dtype: DTypeLike, by_polynomial: int) -> Array:
-    """Exponentials would take as long as the matmuls, so of every 16 columns some go to the idle multiply-add units."""
-    parts = []
-    for start in range(by_polynomial, x.shape[1], 16):
-        parts += [
-            polynomial_exp2(x[:, start - by_polynomial : start], dtype),
-            jnp.exp2(x[:, start : start - by_polynomial + 16]),
-        ]
-    return jnp.concatenate(parts, 1)
+def _exp2(x: Array, dtype: DTypeLike) -> Array:
+    """Exponentials alone would take as long as the matmuls, so a quarter of them go to the multiply-add units."""
+    parts = [
+        (polynomial_exp2(x[:, i : i + 4], dtype), jnp.exp2(x[:, i + 4 : i + 16])) for i in range(0, x.shape[1], 16)
+    ]
+    return jnp.concatenate(list(itertools.chain.from_iterable(parts)), 1)
 
 
 def score(scorer: Worker, outputs: Attended[Output], scratch: Scratch) -> None:
-    spec, problem = scorer.spec, scorer.spec.problem
-    exp2 = functools.partial(_exp2, dtype=problem.query.dtype, by_polynomial=4)
+    spec, dtype = scorer.spec, scorer.spec.dtype
     acc, added = _acc_of(scratch, spec, scorer.index), scratch.added.at[scorer.index]
 
-    def rescale(factors: Array) -> None:
-        plgpu.barrier_wait(added)
+    def each_part_of_acc(action: Callable[[Ref], None]) -> None:
         width = math.gcd(acc.shape[1], 32)
+        pl.loop(jnp.int32(0), jnp.int32(acc.shape[1] // width))(lambda i: action(acc.at[:, span(i * width, width)]))
 
-        @pl.when(compat.any_row(factors != 1, LAYOUT.matrix.reduce(1)))
-        def _() -> None:
-            @pl.loop(jnp.int32(0), jnp.int32(acc.shape[1] // width))
-            def _(i: Array) -> None:
-                part = acc.at[:, span(i * width, width)]
-                plgpu.async_store_tmem(part, LAYOUT.scale_rows(_load(part), factors))
+    def rescale(factors: Array) -> None:
+        def scale(part: Ref) -> None:
+            plgpu.async_store_tmem(part, LAYOUT.scale_rows(_load(part), factors))
 
-    def result() -> Array:
         plgpu.barrier_wait(added)
-        return _load(acc)
+        pl.when(compat.any_row(factors != 1, LAYOUT.matrix.reduce(1)))(lambda: each_part_of_acc(scale))
+
+    def clear() -> None:
+        each_part_of_acc(lambda part: plgpu.async_store_tmem(part, LAYOUT.zeros(*part.shape)))
+        plgpu.commit_tmem()
 
     def run_work_tile(work: Array, first: Array) -> Array:
         tile = scorer.take(work)
@@ -143,25 +141,37 @@ def score(scorer: Worker, outputs: Attended[Output], scratch: Scratch) -> None:
             plgpu.barrier_wait(slot.scored)
             scored = scorer.score(step, n, _load(slot.scores))
             scorer.shared.k_or_q.release(n)
-            absorbed = step.absorb(softmax, scored)
-            plgpu.async_store_tmem(slot.weights, absorbed.weights.astype(problem.query.dtype))
-            pl.when(i > 0)(lambda: rescale(absorbed.rescale))
+            softmax, weights, factors = step.absorb(softmax, scored, count=not spec.counts_late)
+            weights = weights.astype(dtype)
+            plgpu.async_store_tmem(slot.weights, weights)
+            pl.when(i > 0)(lambda: rescale(factors))
             plgpu.commit_tmem()
             plgpu.barrier_arrive(slot.weighted)
-            return absorbed.softmax
+            return softmax.count(LAYOUT.to_float32(weights)) if spec.counts_late else softmax
 
-        softmax = spec.each_step(tile.info, 0, run_step, tile.start_softmax().lazy(exp2))
-        factor = tile.finish_softmax(softmax, outputs)
-        store = functools.partial(_store, epilogue.panels_of(scratch.epilogue, scorer.anchored(work).index))
-        summed = lax.cond(tile.info.steps > 0, result, lambda: LAYOUT.zeros(*acc.shape))
-        tile.store_output(summed, factor, outputs, store)
+        # Biases and dropout already keep the multiply-add units busier than the one for exponentials.
+        is_lean = tile.units.bounded and not spec.problem.settings.dropout_rate
+        softmax = tile.start_softmax().lazy(functools.partial(_exp2, dtype=dtype) if is_lean else jnp.exp2)
+        factor = tile.finish_softmax(spec.each_step(tile.info, 0, run_step, softmax), outputs)
+        lax.cond(tile.info.steps > 0, lambda: plgpu.barrier_wait(added), clear)
+        _store_output(tile, acc, factor, outputs, epilogue.panels_of(scratch.epilogue, scorer.anchored(work).index))
         return first + tile.info.steps
 
     scorer.serve(run_work_tile)
 
 
-def _store(panels: list[Ref], tile: Array, output: Output, index: Window, column: Index) -> None:
-    epilogue.send(panels, plgpu.layout_cast(tile, LAYOUT.for_shared_memory(output.spec.dtype)), output, index, column)
+def _store_output(tile: HeadTile, acc: Ref, factor: Array, outputs: Attended[Output], panels: list[Ref]) -> None:
+    """Rounds the output and its remainder before it sends either, which frees the registers of the exact one."""
+    sends = []
+
+    def defer(tile: Array, output: Output, index: Window, column: Index) -> None:
+        rounded = plgpu.layout_cast(tile.astype(output.spec.dtype), LAYOUT.for_shared_memory(output.spec.dtype))
+        sends.append(functools.partial(epilogue.send, panels, rounded, output, index, column))
+
+    tile.store_output(plgpu.async_load_tmem(acc, layout=LAYOUT.matrix), factor, outputs, defer)
+    plgpu.wait_load_tmem()
+    for send in sends:
+        send()
 
 
 def _load(source: Ref) -> Array:

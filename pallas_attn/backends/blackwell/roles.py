@@ -64,7 +64,7 @@ def kernel_for[Outputs, Scratch](
 ) -> Kernel:
     roles, schedule = (scorers, *others, issuer), pipeline.spec.schedule
     warpgroups = 1 + sum(role.warpgroups for role in roles)
-    at_launch, producer_registers = 512 // warpgroups // 8 * 8, pipeline.registers[0]
+    at_launch, producer_registers = 512 // warpgroups // 8 * 8, pipeline.registers.producer
     spare = at_launch * warpgroups - producer_registers - sum(role.registers for role in roles)
 
     def set_registers(n: int) -> None:
