@@ -4,8 +4,8 @@ import os
 # Test processes share a GPU, and the interpreter's matmuls are too small for threads.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# An interpreted launch blocks five of the CPU client's threads, and a small machine would get only four.
-os.environ.setdefault("PJRT_NPROC", "16")
+# An interpreted launch blocks up to ten of the CPU client's threads, and a small machine would get only four.
+os.environ.setdefault("PJRT_NPROC", "24")
 
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
@@ -16,7 +16,8 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 ON_GPU = jax.default_backend() == "gpu"
-BEST_KERNELS = "ampere" if ON_GPU and not jax.devices()[0].compute_capability.startswith("9.") else "hopper"
+OWN_KERNELS = {"9": "hopper", "10": "blackwell"}.get(jax.devices()[0].compute_capability[:-2]) if ON_GPU else "hopper"
+BEST_KERNELS = "hopper" if OWN_KERNELS == "hopper" else "ampere"  # Those that are chosen by default.
 if ON_GPU:
     jax.config.update("jax_default_matmul_precision", "highest")
 else:  # Each program runs once, so optimising it would take longer than it saves.
@@ -32,8 +33,8 @@ def pytest_runtest_setup(item):
 def runnable(name, request):
     """Kernels run natively on a GPU, and otherwise under JAX's interpreter."""
     if name == "xla" or ON_GPU:
-        if name == "hopper" and name != BEST_KERNELS:
-            pytest.skip("needs a Hopper GPU")
+        if name not in ("xla", "ampere", OWN_KERNELS):
+            pytest.skip(f"needs a {name.title()} GPU")
         yield name
     else:
         from tests.support import interpreter
@@ -57,7 +58,8 @@ def on_gpu(name):
 
 # One suite serves every implementation, and on a GPU all of it runs on each. The interpreter is too slow for that,
 # so each test chooses how much of it to interpret.
-_every = implementations("every", "xla", "hopper", "ampere")
-_implementation = implementations("implementation", "xla", "hopper", on_gpu("ampere"))
-_native = implementations("native", "xla", on_gpu("hopper"), on_gpu("ampere"))
+_every = implementations("every", "xla", "hopper", "ampere", on_gpu("blackwell"))
+_implementation = implementations("implementation", "xla", "hopper", on_gpu("ampere"), on_gpu("blackwell"))
+_native = implementations("native", "xla", on_gpu("hopper"), on_gpu("ampere"), on_gpu("blackwell"))
+_blackwell = implementations("blackwell", "blackwell")
 _kernel = implementations("kernel", BEST_KERNELS)

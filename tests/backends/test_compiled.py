@@ -36,6 +36,22 @@ def test_kernels_stay_in_registers_and_in_linear_memory(card, name):
     assert program.scratch_bytes <= (1.3 * d_query + 2 * d_bias + 2**25 if w.backward else 2**24)
 
 
+def test_blackwells_softmax_fits_under_its_matmuls():
+    program = compiled.elsewhere(compiled.workload, "B200", WORKLOADS["dense-128"], "blackwell")
+    assert [kernel.tcgen05.matmuls for kernel in program.kernels] == [2, 5]
+    for kernel in program.kernels:
+        assert not kernel.spilled_bytes, kernel
+        assert max(kernel.tcgen05.softmax_instructions, kernel.tcgen05.mufu_cycles) < kernel.tcgen05.tensor_cycles
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["packed-bias", "relative", "bias-256", "bert-dropout", "decode-4"])
+def test_blackwells_loops_stay_in_registers(name):
+    program = compiled.elsewhere(compiled.workload, "B200", WORKLOADS[name], "blackwell")
+    assert program.kernels
+    assert all(kernel.tcgen05.spill_accesses <= 4 for kernel in program.kernels), program.kernels
+
+
 def test_each_layer_reuses_the_scratch_of_the_last():
     w, layers = WORKLOADS["relative-baseline"], 8
     program = compiled.elsewhere(compiled.stack, w, layers)

@@ -1,5 +1,6 @@
 """Compiles in another process, since the compiler serves one kind of GPU in each."""
 
+import functools
 import importlib.util
 import multiprocessing
 import os
@@ -26,9 +27,10 @@ def elsewhere(function, *args):
         return pool.submit(function, *args).result()
 
 
-def workload(card, w):
+def workload(card, w, implementation=None):
     jax.config.update("jax_enable_x64", w.padded or bool(w.new_tokens))  # Some cases also try 64-bit mode.
-    return compiler.compile_for(card, w.step(dot_product_attention), jax.eval_shape(w.inputs))
+    attention = functools.partial(dot_product_attention, implementation=implementation)
+    return compiler.compile_for(card, w.step(attention), jax.eval_shape(w.inputs))
 
 
 def stack(w, layers):

@@ -25,9 +25,14 @@ from pallas_attn.backends.mosaic import refs
 from pallas_attn.backends.tma import unpadded
 from pallas_attn.core.target import Target
 from pallas_attn.transforms.primitives import Call
+from tests.support import tensor_memory
 
 # With so few multiprocessors, even small cases make each block claim several items.
-CARDS = {"hopper": Target("cuda", "H100", (9, 0), cores=2), "ampere": Target("cuda", "RTX 4090", (8, 9), cores=2)}
+CARDS = {
+    "blackwell": Target("cuda", "B200", (10, 0), cores=2),
+    "hopper": Target("cuda", "H100", (9, 0), cores=2),
+    "ampere": Target("cuda", "RTX 4090", (8, 9), cores=2),
+}
 ONE_LAUNCH, ONE_STORE, ATOMIC = threading.Lock(), threading.Lock(), threading.Lock()
 RULES = {}
 STOCK_INTERPRET = jaxpr_interpret.JaxprInterpreter.interpret
@@ -186,6 +191,8 @@ def _inline(interpreter, eqn, token, *values):
         return token, values
     if eqn.params["mgpu_fn"].__name__ == "widen":
         return token, [values[0].astype(np.float32)]
+    if eqn.params["mgpu_fn"].__name__ == "vote":
+        return token, [values[0].max()]
     assert eqn.params["mgpu_fn"].__name__ == "claim"
 
     def claim(thread, counter, mailbox):
@@ -285,6 +292,7 @@ def installed(name, capture):
         (gpu_callbacks, "copy_smem_to_gmem", _store),
         (callback, "io_callback_impl", _call_with_numpy),
         (shared_memory, "_to_int", lambda x: int(x) if isinstance(x, np.integer) else STOCK_TO_INT(x)),
+        *tensor_memory.PATCHES,
     ]
     if jax.__version_info__ < (0, 12):
         patches.append((shared_memory.Barrier, "deallocate", _leave_barrier))
