@@ -9,7 +9,7 @@ result is two bits for each tile, so it stays small at any length. Each row of t
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -196,17 +196,20 @@ def records(block_mask: BlockMask) -> Array:
     """`[*b, h, row tiles, record]`."""
     bits = pack_bits(jnp.stack([block_mask.nonempty & ~block_mask.full, block_mask.full], -2))
     masked, nonempty, words = bits[..., 0, :], bits[..., 0, :] | bits[..., 1, :], bits.shape[-1]
-    # One reduction for the entire header, because on a GPU each is a launch.
-    header = lax.reduce(
-        (
-            lax.population_count(masked),
-            lax.population_count(nonempty),
-            jnp.where(nonempty != 0, jnp.arange(words, dtype=jnp.int32), words),
-        ),
-        (jnp.int32(0), jnp.int32(0), jnp.int32(words)),
-        lambda a, b: (a[0] + b[0], a[1] + b[1], jnp.minimum(a[2], b[2])),
-        (masked.ndim - 1,),
+    of_words = (
+        lax.population_count(masked),
+        lax.population_count(nonempty),
+        jnp.where(nonempty != 0, jnp.arange(words, dtype=jnp.int32), words),
     )
+
+    def combine(a: Sequence[Array], b: Sequence[Array]) -> Sequence[Array]:
+        return a[0] + b[0], a[1] + b[1], jnp.minimum(a[2], b[2])
+
+    # On a GPU each reduction is a launch. So there is one for the entire header, or none for a few words.
+    if words <= 8:
+        header = functools.reduce(combine, zip(*(jnp.unstack(x, axis=-1) for x in of_words), strict=True))
+    else:
+        header = lax.reduce(of_words, (jnp.int32(0), jnp.int32(0), jnp.int32(words)), combine, (masked.ndim - 1,))
     return jnp.concatenate([jnp.stack(header, -1), bits.reshape(*bits.shape[:-2], -1)], -1)
 
 

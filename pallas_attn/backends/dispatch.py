@@ -5,6 +5,8 @@ import importlib
 import warnings
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from pallas_attn.backends import xla
 from pallas_attn.backends.protocol import Backend, PartialBackend
 from pallas_attn.core.problem import Problem
@@ -38,10 +40,21 @@ def choose(problem: Problem, target: Target) -> Choice:
         return Choice(name, "it was asked for by name")
     if target.platform != "cuda":
         return Choice("xla", f"the kernels need an NVIDIA GPU, and the device is {target.name}")
+    if advantage := _advantage_of_xla(problem):
+        return Choice("xla", advantage)
     for name in DEFAULT_KERNELS:
         if not (reason := _kernels(name).unsupported(problem, target)):
             return Choice(name, _why_default(problem, target))
     return Choice("xla", str(reason))
+
+
+def _advantage_of_xla(problem: Problem) -> str | None:
+    """Calls on which the kernels would move several times the bytes."""
+    if max(problem.queries, problem.keys) <= 16:
+        return "rows this short would fill only a corner of the kernels' tiles"
+    if problem.key.dtype == jnp.float32 and problem.queries <= 16 and not problem.settings.training:
+        return "it reads a float32 cache where it lies, and the kernels would first convert all of it"
+    return None
 
 
 def _why_default(problem: Problem, target: Target) -> str:
@@ -58,7 +71,11 @@ def backend_for(problem: Problem, platform: str) -> tuple[Backend, Target]:
     is_named_kernel = problem.settings.implementation in KERNELS
     target = Target.of(None if is_named_kernel and platform == "cpu" else platform)
     choice = choose(problem, target)
-    if target.platform == "cuda" and choice.name == "xla" and not problem.settings.implementation:
+    if (
+        target.platform == "cuda"
+        and choice.name == "xla"
+        and not (problem.settings.implementation or _advantage_of_xla(problem))
+    ):
         _warn_once(choice.reason)
     return _kernels(choice.name) if choice.name in KERNELS else xla, target
 

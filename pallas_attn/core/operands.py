@@ -20,7 +20,7 @@ class Declaration:
     masked_only: bool = False  # Tiles that the block mask calls full do without it.
     hides: bool = False  # It can make whole tiles empty.
     positional: bool = False  # It depends on where the queries stand among the keys.
-    by_key_head: bool = False  # It is the same for all query heads of a group.
+    by_key_head: bool = False  # It is the same within a group. In the kernels it may have only the key heads.
     tiled: bool = True  # Its last two axes are those of the scores. If not, they are never cut.
 
 

@@ -65,7 +65,7 @@ def test_a_named_kernel_refuses_a_cpu():
 
 def test_leaving_the_kernels_on_a_gpu_warns_once(recwarn):
     dispatch._warn_once.cache_clear()
-    for length in (8, 16):
+    for length in (24, 32):
         with jax.default_matmul_precision("highest"):
             jax.jit(dot_product_attention).trace(*qkv(T=length, dtype="float32")).lower(lowering_platforms=("cuda",))
     assert ["float32" in str(warning.message) for warning in recwarn] == [True]

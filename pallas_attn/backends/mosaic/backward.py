@@ -105,7 +105,14 @@ class Backward:
             return chosen(Pass.DK, Pass.DV, Pass.DQ)
         if self._prefers_one_pass():
             with contextlib.suppress(NoTilesFit):
-                return chosen(Pass.FUSED)
+                ((spec, kernel),) = chosen(Pass.FUSED)
+                # For short rows, padding takes longer than two more small matmuls.
+                could_avoid_padding = True in paddings(self.problem, self.given, spec.layout) and not spec.unpadded
+                if (
+                    not (could_avoid_padding and self.problem.keys <= 512)
+                    or self.problem.settings.tuning.backward.fused
+                ):
+                    return [(spec, kernel)]
         return chosen(Pass.DK | Pass.DV, Pass.DQ)
 
     def _prefers_one_pass(self) -> bool:

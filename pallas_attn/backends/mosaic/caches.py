@@ -25,15 +25,11 @@ def in_place(problem: Problem) -> Problem:
 
     def prepare(array: Array, storage: Storage) -> tuple[Array, Storage, Array | None]:
         scales, is_float32 = storage.scales, problem.query.dtype == jnp.float32
-        has_known_dtype = not is_float32 if scales is None else array.dtype in EIGHT_BITS and not is_float32
+        has_known_dtype = not is_float32 and (scales is None or array.dtype in EIGHT_BITS)
         if not (has_known_dtype and array.shape[-1] % 32 == 0 and storage.page % LEAST_PAGE == 0):
             return storage.expand(array, lengths).astype(problem.query.dtype), Storage(), None
-        if scales is not None:
-            if lengths is not None and scales.shape[-3] > 1:  # What is not in use may be NaN.
-                scales = jnp.where(jnp.arange(problem.keys)[:, None, None] < lengths, scales, 0)
-            scales = per_query(scales[..., 0]).mT
-            scales = jnp.repeat(scales, problem.group, -3) if scales.shape[-3] > 1 else scales
-        return array, dataclasses.replace(storage, scales=None), scales
+        by_key_head = None if scales is None else per_query(scales[..., 0]).mT
+        return array, dataclasses.replace(storage, scales=None), by_key_head
 
     key, key_storage, key_scales = prepare(problem.key, problem.key_storage)
     value, value_storage, value_scales = prepare(problem.value, problem.value_storage)

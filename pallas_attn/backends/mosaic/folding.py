@@ -30,7 +30,7 @@ class Folding:
 
         def fold(x: Array, declaration: Declaration) -> Array:
             if declaration.by_key_head:
-                return x[..., :: self.heads, :, :]
+                return x[..., :: self.heads, :, :] if x.shape[-3] == problem.heads else x
             return self._operand(x) if declaration.tiled else x
 
         return dataclasses.replace(problem, query=query, operands=problem.operands.map(fold))

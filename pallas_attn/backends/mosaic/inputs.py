@@ -28,7 +28,7 @@ class InputTree[T](NamedTuple):
     aux: list[T]
     records: T  # Those of the block mask: [outer, row tiles, record].
     sharers: T | None  # For a bias's gradient: the heads, counted through the batch, that share each of its own.
-    order: T | None  # The row tiles from the longest to the shortest, where that is not known while tracing.
+    order: T | None  # The row tiles from the shortest to the longest, where that is not known while tracing.
 
 
 def for_work_tiles(spec: Spec, block_mask: BlockMask) -> BlockMask:
@@ -56,7 +56,7 @@ def arrays_for(spec: Spec, block_mask: BlockMask) -> InputTree[Array]:
         heads = (*spec.problem.batch, spec.problem.heads)
         sharers = _by_sharer(spec, jnp.arange(math.prod(heads), dtype=jnp.int32).reshape(*heads, 1))[:, 0]
     elif is_uneven and schedule.row_tiles >= 8 and schedule.work_ids > schedule.cores:
-        order = jnp.argsort(-records[..., block_sparsity.STEPS], dtype=jnp.int32)
+        order = jnp.argsort(records[..., block_sparsity.STEPS], dtype=jnp.int32)
 
     def flat(x: Array, multiple: int, is_paged: bool = False) -> Array:
         x = pad_axes(x.reshape(flat_shape(x.shape, 1)), {1: 1 if spec.unpadded or is_paged else multiple})
@@ -108,7 +108,7 @@ class Inputs:
             return outer_index(self.records_outer, batch_shape, work.batch, head)
 
         if self.refs.order is not None:
-            row_tile = self.refs.order[outer(first_head), work.rank]
+            row_tile = self.refs.order[outer(first_head), spec.schedule.row_tiles - 1 - work.rank]
         else:  # Under causality the last queries and the first keys have the most to do.
             row_tile = work.rank if spec.grid.transposed else spec.schedule.row_tiles - 1 - work.rank
         record = self.refs.records.at[outer(first_head + n), row_tile]
@@ -134,7 +134,8 @@ class Inputs:
 
     def _locate(self, aux: AuxSpec, info: TileInfo) -> tuple[Ref, Index]:
         array = self.refs.aux[self.spec.aux.specs.index(aux)]
-        return array, outer_index(aux.outer, self.spec.problem.batch, info.batch, info.head)
+        head = self.spec.head_among(aux.outer[-1], info) if 1 < aux.outer[-1] < self.spec.problem.heads else info.head
+        return array, outer_index(aux.outer, self.spec.problem.batch, info.batch, head)
 
     def scalar(self, aux: AuxSpec, info: TileInfo) -> Array:
         """As a word, still to be decoded."""

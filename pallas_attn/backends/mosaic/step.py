@@ -68,7 +68,8 @@ class Step:
         elif count:
             rounded = self.spec.layout.to_float32(absorbed.weights.astype(self.spec.problem.query.dtype))
             absorbed = absorbed._replace(softmax=absorbed.softmax.count(rounded))
-        scales = scored.operands.value_scales if scales is None else scales
+        if scales is None and (scales := scored.operands.value_scales) is not None and self.masked:
+            scales = jnp.where(absorbed.weights > 0, scales, 0)  # Those of slots that are not in use may be NaN.
         if softmax.unit is not None:
             absorbed = absorbed.with_value_scales(scales, self._spread)
         elif scales is not None:

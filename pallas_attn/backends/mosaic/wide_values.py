@@ -17,7 +17,7 @@ def halved(problem: Problem) -> Problem:
     key_heads = problem.key.shape[-2]
 
     def twice(x: Array, _: object = None) -> Array:
-        if x.shape[-3] == 1 < problem.heads:
+        if x.shape[-3] < problem.heads:
             return x
         groups = x.reshape(*x.shape[:-3], key_heads, 1, problem.group, *x.shape[-2:])
         return jnp.repeat(groups, 2, -4).reshape(*x.shape[:-3], -1, *x.shape[-2:])
