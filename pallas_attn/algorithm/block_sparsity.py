@@ -202,7 +202,7 @@ def records(block_mask: BlockMask) -> Array:
         jnp.where(nonempty != 0, jnp.arange(words, dtype=jnp.int32), words),
     )
 
-    def combine(a: Sequence[Array], b: Sequence[Array]) -> Sequence[Array]:
+    def combine(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
         return a[0] + b[0], a[1] + b[1], jnp.minimum(a[2], b[2])
 
     # On a GPU each reduction is a launch. So there is one for the entire header, or none for a few words.
