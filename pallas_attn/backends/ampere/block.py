@@ -14,12 +14,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.algorithm.block_sparsity import Cursor, TileIterator
 from pallas_attn.backends.ampere.matmul import Factor
 from pallas_attn.backends.mosaic import caches, compat
-from pallas_attn.backends.mosaic.aux_inputs import AuxKind
+from pallas_attn.backends.mosaic.aux_inputs import AuxKind, AuxSpec
 from pallas_attn.backends.mosaic.caches import Source, piece_size
 from pallas_attn.backends.mosaic.head_tile import HeadTile
 from pallas_attn.backends.mosaic.inputs import Inputs
 from pallas_attn.backends.mosaic.outputs import Output
-from pallas_attn.backends.mosaic.refs import Ref, Window, barriers, matrices, span, swizzle_for, zero_from
+from pallas_attn.backends.mosaic.refs import Ref, Window, barriers, matrices, span, swizzle_for, words, zero_from
 from pallas_attn.backends.mosaic.schedule import WorkTile
 from pallas_attn.backends.mosaic.spec import Pass, Spec, Tensors, TileInfo
 from pallas_attn.backends.mosaic.step import Step
@@ -42,10 +42,17 @@ class Landing(NamedTuple):
         return self._replace(tiles=Tensors._make(x.at[step & (x.shape[0] - 1)] for x in self.tiles))
 
 
+def _staged_scales(spec: Spec) -> list[AuxSpec]:
+    operands = spec.aux.tree.operands
+    by_token = [x for x in (operands.key_scales, operands.value_scales) if x and x.kind is AuxKind.COLUMNS]
+    return [] if spec.grid.columns % spec.layout.rows else by_token
+
+
 class SharedMemory(NamedTuple):
     resident: Landing
     streamed: Landing
     converted: Tensors[Ref | None]  # The current tile of an 8-bit cache, in 16 bits.
+    scales: Ref | None  # A cache's for the current tile. Read from global memory, each would be loaded 32 times.
     exchange: Ref | None  # dSᵀ, on its way to being transposed for dQ.
 
     @staticmethod
@@ -64,6 +71,7 @@ class SharedMemory(NamedTuple):
             converted=Tensors._make(
                 None if x.dtype == dtype else matrices((columns, x.shape[-1]), dtype) for x in spec.streamed
             ),
+            scales=words(len(scales), columns) if (scales := _staged_scales(spec)) else None,
             exchange=matrices((rows, columns), dtype) if spec.computes is Pass.FUSED else None,
         )
 
@@ -145,13 +153,16 @@ class Mainloop:
         def run_step(i: Array, state: tuple[C, Position], masked: bool) -> tuple[C, Position]:
             carry, position = state
             column = position.column
-            step = Step(
-                tile=self.tile, column=column, masked=masked, buffer=lambda aux: block.inputs.window(aux, info, column)
-            )
+            window = functools.partial(block.inputs.window, info=info, column=column)
+            scales = {aux: spec.layout.load_rows(window(aux)) for aux in _staged_scales(spec)}
             streamed.wait()
             if prefetches:
                 position = block.fetch(info, self.column_tiles, i + 1, position)
             current = _in_16_bits(streamed.stage(i), block.shared.converted)
+            staged = _staged(scales, block.shared.scales)
+            step = Step(
+                tile=self.tile, column=column, masked=masked, buffer=lambda x: staged[x] if x in staged else window(x)
+            )
             if masked and not spec.computes.keys_are_rows:
                 _clean(self.tile, current, column)
             factors = Factors(_factors(block.shared.resident), _factors(current))
@@ -160,6 +171,13 @@ class Mainloop:
 
         carry, _ = spec.each_step(info, 0, run_step, (carry, self.position))
         return carry
+
+
+def _staged(vectors: dict[AuxSpec, Array], buffer: Ref | None) -> dict[AuxSpec, Ref]:
+    staged = {} if buffer is None else {aux: buffer.at[i] for i, aux in enumerate(vectors)}
+    for aux, ref in staged.items():
+        ref[...] = vectors[aux]
+    return staged
 
 
 def _in_16_bits(landing: Landing, converted: Tensors[Ref | None]) -> Landing:
