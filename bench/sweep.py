@@ -16,6 +16,10 @@ def _alternatives(w: Workload) -> Iterator[Tuning]:
         yield from (Tuning(forward=x) for x in (Tiles(splits=1), Tiles(splits=8), Tiles(stages=3), Tiles(columns=64)))
         return
     yield from (Tuning(forward=x) for x in (Tiles(rows=128), Tiles(rows=192), Tiles(columns=64), Tiles(stages=3)))
+    yield from (Tuning(forward=Tiles(sum_by_matmul=by_matmul)) for by_matmul in (True, False))
+    if w.bias == "learned":
+        yield from (Tuning(forward=Tiles(bundle=n), backward=Tiles(bundle=n)) for n in (1, 2))
+        yield from (Tuning(backward=Tiles(bias_pass=own)) for own in (True, False) if w.backward)
     if w.backward:
         yield from (Tuning(backward=Tiles(columns=n)) for n in (64, 128))
         yield from (Tuning(backward=Tiles(fused=fused)) for fused in (True, False))

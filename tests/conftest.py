@@ -24,6 +24,16 @@ else:  # Each program runs once, so optimising it would take longer than it save
     jax.config.update("jax_disable_most_optimizations", True)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that serves several implementations is slow where it interprets a kernel, unless it is marked `quick`."""
+    for item in items:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        is_interpreted = not ON_GPU and any(params.get(name, "xla") != "xla" for name in ("every", "implementation"))
+        if is_interpreted and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a CUDA GPU")

@@ -31,12 +31,13 @@ def pairs_in_threes():
     return groups + sorted(left)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", pairs_in_threes(), ids="+".join)
 def test_in_pairs(native, names):
     check_options(native, names, B=2, T=260, S=520, H=2, K=1, D=64)
 
 
-@pytest.mark.parametrize("left_out", ["reproducible", "scale"])
+@pytest.mark.parametrize("left_out", [pytest.param("reproducible", marks=pytest.mark.quick), "scale"])
 def test_all_at_once(every, left_out):
     check_options(every, [name for name in OPTIONS if name != left_out], B=2, T=75, S=141, H=2, K=1)
 
@@ -46,6 +47,7 @@ def test_decoding_folds_heads_and_splits_keys(every, names):
     check_options(every, names, Tuning(forward=Tiles(splits=2)), T=3, S=300, H=2, K=1)
 
 
+@pytest.mark.slow
 @settings(max_examples=10, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     names=st.sets(st.sampled_from(sorted(OPTIONS)), max_size=6).map(sorted),

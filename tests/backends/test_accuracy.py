@@ -54,7 +54,7 @@ def error(got, want):
 @pytest.mark.parametrize(
     ("dtype", "shape", "tiles"),
     [
-        ("bfloat16", {"T": 72, "S": 264}, Tiles()),
+        pytest.param("bfloat16", {"T": 72, "S": 264}, Tiles(), marks=pytest.mark.quick),
         pytest.param("bfloat16", {"T": 72, "S": 264, "D": 128}, Tiles(), marks=slow),
         pytest.param("bfloat16", {"T": 16, "S": 520}, Tiles(splits=2), marks=slow),
         pytest.param("float16", {"T": 72, "S": 264, "D": 48}, Tiles(), marks=slow),

@@ -47,7 +47,7 @@ def assert_decodes(implementation, q, keys, values, **options):
 @pytest.mark.parametrize(
     ("page", "eight_bits", "T", "dtype"),
     [
-        (16, "int8", 2, "bfloat16"),
+        pytest.param(16, "int8", 2, "bfloat16", marks=pytest.mark.quick),
         pytest.param(16, None, 1, "bfloat16", marks=slow),
         pytest.param(48, "float8_e4m3fn", 70, "float16", marks=slow),
         pytest.param(None, "float8_e5m2", 3, "bfloat16", marks=slow),

@@ -21,6 +21,7 @@ def test_one_head_of_32k_tokens_trains_within_2_gb_on_xla():
     assert jax.jit(step).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes < 2**28
 
 
+@pytest.mark.slow
 def test_the_self_check_passes_without_flax(pytestconfig):
     code = "import runpy, sys; sys.modules['flax'] = None; runpy.run_module('pallas_attn', run_name='__main__')"
     run = subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, text=True)

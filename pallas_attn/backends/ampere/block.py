@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from pallas_attn.backends.mosaic.refs import Ref, Window, barriers, matrices, sp
 from pallas_attn.backends.mosaic.schedule import WorkTile
 from pallas_attn.backends.mosaic.spec import Pass, Spec, Tensors, TileInfo
 from pallas_attn.backends.mosaic.step import Step
-from pallas_attn.core.arrays import Index
+from pallas_attn.core.arrays import Index, round_up
 
 
 class Landing(NamedTuple):
@@ -100,7 +101,7 @@ class Block:
         """Starts the copies for the work tile's `n`th head tile."""
         spec, resident, (info, column_tiles) = self.spec, self.shared.resident, self.inputs.head_tile(self.work, n)
         first_row = spec.first_row(info)
-        pl.when(n == 0)(lambda: self._copy(self.inputs.resident, resident, info, first_row))
+        pl.when(n == 0)(lambda: self._copy(self.inputs.resident, _rows_in_use(spec, resident), info, first_row))
         position = self.fetch(info, column_tiles, jnp.int32(0), Position(jnp.int32(0), column_tiles.start()))
         held = {aux: aux.decode(self.inputs.scalar(aux, info)) for aux in spec.aux.of(AuxKind.SCALAR)}
         for aux in spec.aux.of(AuxKind.ROWS):
@@ -187,6 +188,15 @@ def _in_16_bits(landing: Landing, converted: Tensors[Ref | None]) -> Landing:
     return landing._replace(
         tiles=Tensors._make(b if a is None else a for a, b in zip(converted, landing.tiles, strict=True))
     )
+
+
+def _rows_in_use(spec: Spec, resident: Landing) -> Landing:
+    """Going forward, rows past the last query affect no others. A copy takes 16 bytes for each of 128 threads."""
+    query = resident.tiles.k_or_q
+    rows = round_up(spec.problem.queries, max(8, 1024 // math.gcd(query.shape[1], 1024)))
+    if spec.computes is not Pass.FORWARD or rows >= spec.grid.rows:
+        return resident
+    return resident._replace(tiles=resident.tiles._replace(k_or_q=query.at[:rows]))
 
 
 def _factors(landing: Landing) -> Tensors[Factor]:
