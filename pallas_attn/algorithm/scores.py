@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -98,9 +99,11 @@ def backward_stats(problem: Problem, cotangents: Cotangents[Array]) -> BackwardS
     )
 
 
-def weights(scores: Scores, row_max: Array, log_sum: Array, units: Units) -> Array:
+def weights(
+    scores: Scores, row_max: Array, log_sum: Array, units: Units, exp2: Callable[[Array], Array] = jnp.exp2
+) -> Array:
     """P: the normalised weights, recomputed for the backward pass."""
-    return jnp.exp2((scores.values - row_max) * units.rate - log_sum)
+    return exp2((scores.values - row_max) * units.rate - log_sum)
 
 
 def score_gradient(weights: Array, d_weights: Array, delta: Array, tile: Operands[Array], settings: Settings) -> Array:
@@ -144,7 +147,7 @@ def _formula_terms[T](d_scores: Array, formula: Formula[Array], frame: Frame, wa
 
 def query_gradients(problem: Problem, unscaled: Array, d_scale: Shaped | None) -> tuple[Array, Array | None]:
     """From dS·K, the gradient of the query, and that of the scale if its shape is given."""
-    d_query = (unscaled * scale_of(problem.operands, problem.settings)).astype(problem.query.dtype)
+    d_query = (unscaled * scale_of(problem.operands, problem.settings)).astype(problem.dq_dtype)
     if d_scale is None:
         return d_query, None
     return d_query, sum_to((unscaled * problem.query).sum((-3, -2, -1), keepdims=True), d_scale.shape)

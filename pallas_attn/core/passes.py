@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from pallas_attn.core.arrays import Shape, Shaped, round_up
@@ -30,6 +31,16 @@ def remainder_width(value_size: int) -> int:
     return round_up(value_size, 32) // 2
 
 
+def forward_shapes(problem: Problem) -> Attended[ShapeDtypeStruct]:
+    statistic = ShapeDtypeStruct(problem.stats_shape, problem.accumulator)
+    words = ShapeDtypeStruct((*problem.out_shape[:-1], remainder_width(problem.out_shape[-1])), jnp.int16)
+    return Attended(
+        out=ShapeDtypeStruct(problem.out_shape, problem.query.dtype),
+        stats=SoftmaxStats(row_max=statistic, log_sum=statistic),
+        remainder=words if problem.keeps_remainder else None,
+    )
+
+
 class BackwardStats[T](NamedTuple):
     """What the backward pass needs of each query, as operands."""
 
@@ -54,7 +65,7 @@ class Arguments(NamedTuple):
 
 
 class Gradients[T](NamedTuple):
-    """Those of the tensors have the dtype of the inputs. Those of the operands are still in the accumulator's."""
+    """dQ has `Problem.dq_dtype`, dK and dV the dtype of the inputs, and those of the operands the accumulator's."""
 
     query: T
     key: T

@@ -26,6 +26,7 @@ class Settings:
     reproducible: bool = False
     precision: lax.Precision = lax.Precision.DEFAULT  # Of float32 matmuls.
     training: bool = False  # This is a backward pass, or one will follow.
+    keys_are_split: bool = False  # These are only some of the keys, as at a step of a ring.
     implementation: str | None = None
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
 
@@ -83,6 +84,11 @@ class Problem:
     def keeps_remainder(self) -> bool:
         """Whether the forward pass keeps more bits of the output than its dtype has."""
         return self.settings.training and self.query.dtype.itemsize == 2
+
+    @property
+    def dq_dtype(self) -> jnp.dtype:
+        """Where keys have a mean, the parts of dQ from split keys are large and cancel, so they are not rounded."""
+        return self.accumulator if self.settings.keys_are_split else self.query.dtype
 
     @property
     def is_paged(self) -> bool:

@@ -21,16 +21,7 @@ from jax.tree_util import PyTreeDef
 
 from pallas_attn.backends import dispatch
 from pallas_attn.core import compat
-from pallas_attn.core.passes import (
-    Arguments,
-    Attended,
-    Cotangents,
-    Gradients,
-    Results,
-    SoftmaxStats,
-    Wanted,
-    remainder_width,
-)
+from pallas_attn.core.passes import Arguments, Attended, Cotangents, Gradients, Results, Wanted, forward_shapes
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.tracing import usual_rules
 from pallas_attn.sharding import partitioning
@@ -51,15 +42,9 @@ class Call:
         """The shapes and dtypes of the results."""
         problem, cotangents = self.arguments(leaves)
         if cotangents is None:
-            statistic = ShapeDtypeStruct(problem.stats_shape, problem.accumulator)
-            words = ShapeDtypeStruct((*problem.out_shape[:-1], remainder_width(problem.out_shape[-1])), jnp.int16)
-            return Attended(
-                out=ShapeDtypeStruct(problem.out_shape, problem.query.dtype),
-                stats=SoftmaxStats(row_max=statistic, log_sum=statistic),
-                remainder=words if problem.keeps_remainder else None,
-            )
+            return forward_shapes(problem)
         return Gradients(
-            query=ShapeDtypeStruct(problem.query.shape, problem.query.dtype),
+            query=ShapeDtypeStruct(problem.query.shape, problem.dq_dtype),
             key=ShapeDtypeStruct(problem.key.shape, problem.key.dtype),
             value=ShapeDtypeStruct(problem.value.shape, problem.value.dtype),
             operands=self.wanted.shapes(problem),

@@ -1,169 +1,130 @@
-"""Cuts a problem into tiles that span all heads, and walks those that are not hidden."""
+"""Cuts a problem into tiles of bounded size, and walks those that are not hidden."""
 
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from pallas_attn.algorithm import block_sparsity, scores
-from pallas_attn.algorithm.block_sparsity import Cursor, TileGrid, TileIterator
-from pallas_attn.algorithm.masking import Band, Frame
-from pallas_attn.algorithm.relative_bias import Strip
-from pallas_attn.core.arrays import Index, crop, pad_axes, sum_to
-from pallas_attn.core.operands import Operands
+from pallas_attn.algorithm import block_sparsity
+from pallas_attn.algorithm.block_sparsity import TileGrid
+from pallas_attn.backends.xla.place import Place, Span
+from pallas_attn.core.arrays import Shape
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.target import Target
 from pallas_attn.core.tuning import Tiles
 
-CPU_TILE = 256
+
+class Limits(NamedTuple):
+    side: int  # Of a square tile of scores.
+    most_keys: int  # In a tile with few queries.
+    elements: int  # The most scores, queries, keys and values that one step works on.
+    enough: int  # A step with so many takes no more rows of the batch.
 
 
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """Part of the batch and one tile of it. Arrays are `[*b, heads, a, b]`, with size 1 where they are shared."""
+# A CPU wants a step in its cache, and copies whole tokens much faster than a few heads of each.
+CPU = Limits(side=512, most_keys=256, elements=2**21, enough=2**19)
+# An accelerator wants a step to take much longer than its launches.
+ACCELERATOR = Limits(side=1024, most_keys=8192, elements=2**25, enough=2**25)
+FEWEST_KEYS = 128
 
-    batch: tuple[Index | None, ...]  # `None` takes a whole axis.
-    query: Index
-    key: Index
+
+def _even_size(length: int, most: int) -> int:
+    return -(-length // -(-length // max(most, 1)))
+
+
+def _grid(problem: Problem, tiles: Tiles, limits: Limits) -> TileGrid:
+    rows = _even_size(problem.queries, tiles.rows or min(limits.side, limits.elements // (problem.group * limits.side)))
+    columns = limits.side
+    if rows * problem.group < FEWEST_KEYS:  # Decoding: all rows of the batch go at once, as far as any is filled.
+        for_each_key = math.prod(problem.batch) * problem.key.shape[-2] * (rows * problem.group + _widths(problem))
+        columns = min(max(limits.elements // for_each_key, FEWEST_KEYS), limits.most_keys)
+    columns = _even_size(problem.keys, tiles.columns or columns)
+    return TileGrid(queries=problem.queries, keys=problem.keys, rows=rows, columns=columns)
+
+
+def _widths(problem: Problem) -> int:
+    return problem.key.shape[-1] + problem.value.shape[-1]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tiling:
+    problem: Problem
     grid: TileGrid
+    chunk: Shape  # How much of each batch axis, and how many key heads, one step takes.
+    nonempty: Array | None  # [*b, h, row tiles, column tiles], unless no tile is to be skipped.
+    rows_walk_apart: bool  # Each row of a chunk visits its own tiles. If not, all visit those that any needs.
 
-    def _window(self, x: Array, a: tuple[Index, int] | None, b: tuple[Index, int] | None) -> tuple[list, list]:
-        cuts = [*(None if i is None else (i, 1) for i in self.batch), None, a, b]
-        cuts = [(0, n) if cut is None or n == 1 else cut for cut, n in zip(cuts, x.shape, strict=True)]
-        return [jnp.asarray(cut[0], jnp.int32) for cut in cuts if cut], [cut[1] for cut in cuts if cut]
-
-    def take(self, x: Array, a: tuple[Index, int] | None = None, b: tuple[Index, int] | None = None) -> Array:
-        return lax.dynamic_slice(x, *self._window(x, a, b), allow_negative_indices=False)
-
-    def add(
-        self, x: Array, part: Array, a: tuple[Index, int] | None = None, b: tuple[Index, int] | None = None
-    ) -> Array:
-        starts, sizes = self._window(x, a, b)
-        total = self.take(x, a, b) + sum_to(part, sizes).astype(x.dtype)
-        return lax.dynamic_update_slice(x, total, starts, allow_negative_indices=False)
-
-    @property
-    def queries(self) -> tuple[Index, int]:
-        return self.query, self.grid.rows
-
-    @property
-    def keys(self) -> tuple[Index, int]:
-        return self.key, self.grid.columns
-
-    def tile[T](self, operands: T) -> T:
-        return jax.tree.map(lambda x: self.take(x, self.queries, self.keys), operands)
-
-
-def even_size(length: int, most: int) -> int:
-    return -(-length // -(-length // most))
-
-
-class Tiled:
-    """A problem with heads before tokens, padded to whole tiles, and its plan."""
-
-    def __init__(self, problem: Problem, tiles: Tiles, target: Target) -> None:
-        # A CPU wants its tiles in cache; an accelerator wants few, large steps.
-        most = CPU_TILE if target.platform == "cpu" else 1024
-        rows = even_size(problem.queries, tiles.rows or most)
-        columns = even_size(problem.keys, tiles.columns or max(most, most * most // rows // 8))
-        self.problem, self.grid = (
-            problem,
-            TileGrid(queries=problem.queries, keys=problem.keys, rows=rows, columns=columns),
+    @staticmethod
+    def of(problem: Problem, target: Target, *, is_backward: bool) -> "Tiling":
+        limits, operands, tuning = (
+            CPU if target.platform == "cpu" else ACCELERATOR,
+            problem.operands,
+            problem.settings.tuning,
         )
-        self.query = self.arrange(problem.query, rows)
-        self.key, self.value = (self.arrange(x, columns) for x in (problem.key, problem.value))
-        self.operands = self.pad(problem.operands.tiled)
-        self.strip = Strip.of(problem, rows=rows, columns=columns, granule=1, transposed=False)
-        self.records = block_sparsity.records(block_sparsity.classify(problem, self.grid).merged(-3))
-        # A lone tile needs no plan, except in a ring, whose steps have offsets and may be wholly hidden.
-        self.is_one_step = math.prod(self.grid.shape) == 1 and problem.operands.offset is None
-        # Rows of the batch go one by one if each has its own tiles to skip, or its own place in the strip.
-        apart = [] if self.is_one_step else [self.records.shape[:-3]]
-        if self.strip and problem.operands.table is not None:
-            self.relative = self.strip.build(problem.operands.table, None).strip
-            apart += [] if problem.operands.offset is None else [problem.operands.offset.shape[:-3]]
-        self.apart = jnp.broadcast_shapes((1,) * len(problem.batch), *apart)
+        grid = _grid(problem, tuning.backward if is_backward else tuning.forward, limits)
+        # A lone tile of keys needs no plan, except in a ring, whose steps have offsets and may be wholly hidden.
+        has_plan = grid.shape[1] > 1 or operands.offset is not None
+        nonempty = block_sparsity.classify(problem, grid).nonempty if has_plan else None
 
-    def arrange(self, x: Array, size: int) -> Array:
-        return pad_axes(x.swapaxes(-2, -3), {-2: size})
-
-    def restore(self, x: Array, like: tuple[int, ...]) -> Array:
-        return crop(x.swapaxes(-2, -3), like)
-
-    def pad[T](self, operands: T) -> T:
-        sizes = {-2: self.grid.rows, -1: self.grid.columns}
-        return jax.tree.map(lambda x: pad_axes(x, {a: n for a, n in sizes.items() if x.shape[a] > 1}), operands)
+        one_by_one = [(1,) * len(problem.batch)]
+        if nonempty is not None and grid.shape[1] > 1 and target.platform == "cpu":  # There a step costs no launch.
+            one_by_one.append(nonempty.shape[:-3])
+        if is_backward and operands.table is not None and operands.offset is not None:
+            one_by_one.append(operands.offset.shape[:-3])  # Each row adds to its own part of the table's gradient.
+        rows = grid.rows * problem.group
+        for_each_head = rows * grid.columns + (rows + grid.columns) * _widths(problem)
+        chunk, room = (
+            [_even_size(problem.key.shape[-2], limits.elements // for_each_head)],
+            limits.enough // for_each_head,
+        )
+        for length, apart in zip(problem.batch[::-1], jnp.broadcast_shapes(*one_by_one)[::-1], strict=True):
+            chunk.insert(0, 1 if apart > 1 else _even_size(length, room // math.prod(chunk)))
+        return Tiling(
+            problem=problem, grid=grid, chunk=tuple(chunk), nonempty=nonempty, rows_walk_apart=not is_backward
+        )
 
     def each_row_of_tiles[C](self, body: Callable[[Place, C], C], carry: C) -> C:
-        shape = (*self.apart, self.grid.shape[0])
+        """Goes backwards, so that where places overlap, the owner writes last."""
+        problem = self.problem
+        lengths, sizes = (*problem.batch, problem.key.shape[-2], problem.queries), (*self.chunk, self.grid.rows)
+        counts = (-(-np.array(lengths) // sizes)).astype(np.int32)
+        steps = int(counts.prod())
+        strides = steps // counts.cumprod(dtype=np.int32)
 
-        def step(n: Index, carry: C) -> C:
-            *batch, tile = jnp.unravel_index(n, shape)
-            chosen = tuple(i if size > 1 else None for i, size in zip(batch, self.apart, strict=True))
-            return body(Place(chosen, tile.astype(jnp.int32) * self.grid.rows, 0, self.grid), carry)
+        def step(n: Array, carry: C) -> C:
+            # Not `unravel_index`: a CPU's fused loops would repeat its checks for each element.
+            indices = [
+                lax.rem(lax.div(steps - 1 - n, stride), count) for stride, count in zip(strides, counts, strict=True)
+            ]
+            *batch, key_heads, queries = map(Span.numbered, indices, sizes, lengths)
+            keys = Span(0, self.grid.columns)
+            return body(
+                Place(batch=tuple(batch), key_heads=key_heads, group=problem.group, queries=queries, keys=keys), carry
+            )
 
-        return step(0, carry) if math.prod(shape) == 1 else lax.fori_loop(0, math.prod(shape), step, carry)
+        return step(jnp.int32(0), carry) if steps == 1 else lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, carry)
 
     def each_tile[C](self, place: Place, body: Callable[[Place, C], C], carry: C) -> C:
-        if self.is_one_step:
+        if self.nonempty is None:
             return body(place, carry)
-        record = place.take(self.records, (place.query // self.grid.rows, 1)).ravel()
-        walk = TileIterator.of(lambda i: record[i], len(record))
+        columns, row_tile = self.grid.columns, -(-place.queries.start // self.grid.rows)
+        to_visit = place.take(self.nonempty, place.heads, Span(row_tile, 1), None).any((-3, -2))
+        if not self.rows_walk_apart:
+            to_visit = to_visit.any(range(to_visit.ndim - 1), keepdims=True)
 
-        def step(n: Array, state: tuple[Cursor, C]) -> tuple[Cursor, C]:
-            tile, cursor = walk.advance(n, state[0])
-            return cursor, body(dataclasses.replace(place, key=tile * self.grid.columns), state[1])
+        def step(_: Array, state: tuple[Array, C]) -> tuple[Array, C]:
+            to_visit, carry = state
+            tile = lax.argmax(to_visit, to_visit.ndim - 1, jnp.int32)[..., None]
+            keys = Span.numbered(tile.reshape(()) if tile.size == 1 else tile, columns, self.grid.keys)
+            if tile.size > 1:  # A row that has finished waits on a tile of which it owns nothing.
+                overlap = 0 if keys.overlap is None else keys.overlap
+                keys = keys._replace(overlap=jnp.where(to_visit.any(-1, keepdims=True), overlap, columns))
+            return to_visit & (jnp.arange(to_visit.shape[-1]) != tile), body(
+                dataclasses.replace(place, keys=keys), carry
+            )
 
-        return lax.fori_loop(jnp.int32(0), walk.steps, step, (walk.start(), carry))[1]
-
-    def keys_and_values(self, place: Place, tile: Operands[Array]) -> tuple[Array, Array]:
-        key, value = place.take(self.key, place.keys), place.take(self.value, place.keys)
-        if tile.key_lengths is None:
-            return key, value
-        in_use = (place.key + jnp.arange(self.grid.columns))[:, None] < tile.key_lengths
-        return jnp.where(in_use, key, 0), jnp.where(in_use, value, 0)
-
-    def frame(self, place: Place, tile: Operands[Array]) -> Frame:
-        # Padded queries are hidden too: a formula may be NaN there, and the backward pass sums over them.
-        ends = self.problem.queries if self.problem.queries % self.grid.rows else None, self.grid.ends[1]
-        band = Band.of(tile, self.problem.settings, False, ends)
-        rows = place.query + jnp.arange(self.grid.rows, dtype=jnp.int32)[:, None]
-        return Frame(
-            band=band,
-            rows=rows,
-            origin=place.key,
-            steps=jnp.arange(self.grid.columns, dtype=jnp.int32),
-            spread=lambda x: x,
-        )
-
-    def in_strip(self, place: Place, frame: Frame) -> tuple[Index, int]:
-        assert self.strip
-        return self.strip.start(place.query, place.key, frame.band.shift).reshape(()), self.grid.columns
-
-    def score(self, place: Place, tile: Operands[Array], key: Array) -> scores.Scores:
-        frame, units = self.frame(place, tile), scores.Units.of(self.problem, tile)
-        relative = place.take(self.relative, None, self.in_strip(place, frame)) if self.strip else None
-        products = self.per_head("td,sd->ts", place.take(self.query, place.queries), key)
-        return scores.score(products, tile.replace(table=relative), frame, units, self.problem.settings, masked=True)
-
-    def per_head(self, formula: str, a: Array, b: Array) -> Array:
-        """Multiplies the queries of each head by its group's keys or values, which are never repeated."""
-        product = self._einsum(formula, self._by_group(a), b)
-        return product.reshape(*a.shape[:-1], product.shape[-1])
-
-    def per_group(self, a: Array, b: Array) -> Array:
-        """Sums `aᵀ·b` over the queries of all heads of a group."""
-        return self._einsum("ts,td->sd", self._by_group(a), self._by_group(b))
-
-    def _by_group(self, x: Array) -> Array:
-        return x.reshape(*x.shape[:-3], self.key.shape[-3], -1, x.shape[-1])
-
-    def _einsum(self, formula: str, a: Array, b: Array) -> Array:
-        formula = "..." + formula.replace(",", ",...").replace(">", ">...")
-        if a.dtype != b.dtype:  # P and dS lie below float16's range in a long row.
-            a, b = (a, b.astype(a.dtype)) if b.dtype == jnp.float16 else (a.astype(b.dtype), b)
-        precision, accumulator = self.problem.settings.precision, self.problem.accumulator
-        return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=accumulator)
+        return lax.fori_loop(jnp.int32(0), to_visit.sum(-1, dtype=jnp.int32).max(), step, (to_visit, carry))[1]
