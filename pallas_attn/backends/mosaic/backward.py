@@ -218,11 +218,12 @@ class Backward:
             tensor(x, aux.row_multiple, accumulated=heads_per_tile < problem.group)
             for x in (self.given.key, self.given.value)
         )
+        is_wide = self.wanted.scale is not None or problem.settings.keys_are_split
         if computes is Pass.FUSED:  # With one tile of keys, each tile of dQ is complete at once.
-            accumulated = grid.shape[0] > 1 or self.wanted.scale is not None
+            accumulated = grid.shape[0] > 1 or is_wide
             dq = tensor(self.given.query, aux.column_multiple, accumulated=accumulated)
         else:
-            dq = tensor(self.given.query, aux.row_multiple, accumulated=False, scaled=self.wanted.scale is None)
+            dq = tensor(self.given.query, aux.row_multiple, accumulated=False, scaled=not is_wide)
 
         def dense(gradient: ShapeDtypeStruct, operand: Array) -> OutputSpec:
             outer, (rows, columns) = gradient.shape[:-2], grid.extent
