@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,185 +12,111 @@ from jax.sharding import PartitionSpec as P
 
 from pallas_attn.algorithm import remainder, softmax
 from pallas_attn.algorithm.scores import Units
-from pallas_attn.core.arrays import Index, fill_in, zeros_after
-from pallas_attn.core.operands import Operands
+from pallas_attn.core.arrays import Index, zeros_after
 from pallas_attn.core.passes import Arguments, Attended, Gradients, Results
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.storage import Storage
 from pallas_attn.core.tracing import usual_rules
-from pallas_attn.sharding.mesh_axes import Axes, MeshAxes
+from pallas_attn.sharding import balance
+from pallas_attn.sharding.mesh_axes import MeshAxes
+from pallas_attn.sharding.shard import Block, Shard, index_on, map_tokens, size_of, travels
 
 type Run = Callable[[Arguments], Results[Array]]
-
-
-def _index(axes: Axes) -> Index:
-    return lax.axis_index(axes) if axes else 0
-
-
-def _size(axes: Axes) -> int:
-    return lax.axis_size(axes) if axes else 1
-
-
-class KeyBlock(NamedTuple):
-    """What goes round the ring."""
-
-    key: Array
-    value: Array
-    key_storage: Storage
-    value_storage: Storage
-    operands: Operands[Array]  # Those along the keys alone.
-
-
-@dataclasses.dataclass(frozen=True)
-class Shard:
-    """The arrays on one device, and the block of keys that it works on at each step."""
-
-    problem: Problem
-    axes: MeshAxes
-
-    @property
-    def steps(self) -> int:
-        return _size(self.axes.keys) if self.axes.is_ring else 1
-
-    def key_heads(self) -> Array | None:
-        """Where devices share key heads: the one that each group of this device's query heads reads."""
-        sharing = self.axes.heads[len(self.axes.key_heads) :]
-        if not sharing or self.problem.key.shape[-2] == 1:
-            return None
-        heads = self.problem.heads
-        group = heads * _size(sharing) // self.problem.key.shape[-2]
-        return (_index(sharing) * heads + jnp.arange(0, heads, math.gcd(heads, group))) // group
-
-    def travels(self, operand: Array) -> bool:
-        return operand.shape[-1] == self.problem.keys
-
-    def pass_on[T](self, tree: T) -> T:
-        return lax.ppermute(tree, self.axes.keys, [(i, (i + 1) % self.steps) for i in range(self.steps)])
-
-    def first_key(self, step: Index) -> Index:
-        return (_index(self.axes.keys) - step) % _size(self.axes.keys) * self.problem.keys
-
-    def own_keys(self) -> KeyBlock:
-        problem, heads = self.problem, self.key_heads()
-
-        def own(x: Array) -> Array:
-            return x if heads is None or x.shape[-2] == 1 else x[..., heads, :]
-
-        def with_own_scales(storage: Storage) -> Storage:
-            return dataclasses.replace(storage, scales=jax.tree.map(own, storage.scales))
-
-        return KeyBlock(
-            key=own(problem.key),
-            value=own(problem.value),
-            key_storage=with_own_scales(problem.key_storage),
-            value_storage=with_own_scales(problem.value_storage),
-            operands=problem.operands.tiled.where(lambda x, _: self.travels(x)),
-        )
-
-    def block(self, step: Index = 0, keys: KeyBlock | None = None) -> Problem:
-        """This device's queries against the keys that it holds at a step."""
-        problem, keys = self.problem, keys or self.own_keys()
-        first_query, first_key = _index(self.axes.queries) * problem.queries, self.first_key(step)
-
-        def columns(x: Array) -> Array:
-            return lax.dynamic_slice_in_dim(x, first_key, problem.keys, -1) if x.shape[-1] > problem.keys else x
-
-        o = fill_in(keys.operands, problem.operands.map_tiled(columns))
-        if self.axes.queries or self.axes.keys:
-            offset = jnp.zeros((1,) * keys.key.ndim, jnp.int32) if o.offset is None else o.offset
-            o = o.replace(
-                offset=offset + first_query - first_key,
-                query_lengths=jax.tree.map(lambda n: jnp.clip(n - first_query, 0, problem.queries), o.query_lengths),
-                key_lengths=jax.tree.map(lambda n: jnp.clip(n - first_key, 0, problem.keys), o.key_lengths),
-                sinks=None if self.axes.keys else o.sinks,  # They join once, when the parts are merged.
-            )
-        return dataclasses.replace(problem, **keys._replace(operands=o)._asdict())
-
-    def around[C](self, body: Callable[[Index, Problem, C], C], carry: C) -> C:
-        def step(i: Array, state: tuple[KeyBlock, C]) -> tuple[KeyBlock, C]:
-            keys, carry = state
-            # The transfer does not depend on the computation, so the two overlap.
-            return self.pass_on(keys), body(i, self.block(i, keys), carry)
-
-        keys, carry = lax.fori_loop(jnp.int32(0), jnp.int32(self.steps - 1), step, (self.own_keys(), carry))
-        return body(self.steps - 1, self.block(self.steps - 1, keys), carry)
 
 
 @usual_rules()
 def run_shard(run: Run, axes: MeshAxes, results: Results[ShapeDtypeStruct], arguments: Arguments) -> Results[Array]:
     """`run` is the pass on one device, and `results` has the global shapes and dtypes of what it gives."""
-    shard = Shard(arguments.problem, axes)
+    problem = arguments.problem
+    heads = _shared_key_heads(problem, axes)
 
-    def on_block(block: Problem) -> Results[Array]:
-        return run(arguments._replace(problem=block))
-
-    if isinstance(results, Attended):
-        return _forward(cast("Callable[[Problem], Attended[Array]]", on_block), shard)
-    return _backward(cast("Callable[[Problem], Gradients[Array]]", on_block), shard, results, arguments)
-
-
-def _forward(run: Callable[[Problem], Attended[Array]], shard: Shard) -> Attended[Array]:
-    problem, units, sinks = shard.problem, Units.of(shard.problem), shard.problem.operands.sinks
-    if not shard.axes.keys:
-        return run(shard.block())
-
-    def exact(block: Problem) -> Attended[Array]:
-        return remainder.join(run(block), problem.accumulator)
-
-    if shard.axes.is_ring:
-
-        def add_block(_: Index, block: Problem, so_far: Attended[Array]) -> Attended[Array]:
-            return softmax.merge(jax.tree.map(lambda *parts: jnp.stack(parts), so_far, exact(block)), units)
-
-        sink = jnp.full(problem.stats_shape, -jnp.inf if sinks is None else sinks, problem.accumulator)
-        zeros = zeros_after(problem.query, problem.out_shape, problem.accumulator)
-        merged = shard.around(add_block, Attended(zeros, softmax.of_one_score(sink, units)))
-    else:  # Every device has the same queries, as when decoding from a split cache, so no key needs to move.
-        merged = softmax.merge(lax.all_gather(exact(shard.block()), shard.axes.keys), units, sinks)
-    return remainder.split(merged, problem)
-
-
-def _backward(
-    run: Callable[[Problem], Gradients[Array]], shard: Shard, results: Gradients[ShapeDtypeStruct], arguments: Arguments
-) -> Gradients[Array]:
-    problem, axes = shard.problem, shard.axes
-    gradients = _ring_backward(run, shard, arguments) if axes.is_ring else run(shard.block())
-    if (heads := shard.key_heads()) is not None:
-
-        def scatter(part: Array, like: Array) -> Array:
-            chosen = heads[:, None] == jnp.arange(like.shape[-2])
-            return jnp.where(chosen[..., None], part.astype(problem.accumulator)[..., None, :], 0).sum(-3)
-
-        gradients = gradients._replace(
-            key=scatter(gradients.key, problem.key), value=scatter(gradients.value, problem.value)
-        )
+    def on_shard(shard: Shard) -> Results[Array]:
+        if isinstance(results, Attended):
+            return _forward(cast("Callable[[Arguments], Attended[Array]]", run), shard)
+        backward = cast("Callable[[Arguments], Gradients[Array]]", run)
+        gradients = _ring_backward(backward, shard) if axes.is_ring else backward(shard.block().arguments())
+        gradients = gradients if heads is None else _scatter_key_heads(gradients, problem, heads)
+        return jax.tree.map(total, gradients, results, axes.of_results(results))
 
     def total(part: Array, like: ShapeDtypeStruct, spec: P) -> Array:
         summed = axes.summed_over(spec)
         return (lax.psum(part.astype(problem.accumulator), summed) if summed else part).astype(like.dtype)
 
-    return jax.tree.map(total, gradients, results, axes.of_results(results))
+    own = problem if heads is None else _select_key_heads(problem, heads)
+    return balance.run_balanced(on_shard, arguments._replace(problem=own), axes)
 
 
-def _ring_backward(run: Callable[[Problem], Gradients[Array]], shard: Shard, arguments: Arguments) -> Gradients[Array]:
+def _shared_key_heads(problem: Problem, axes: MeshAxes) -> Array | None:
+    """Where devices share several key heads: the one that each group of this device's query heads reads."""
+    sharing, heads, key_heads = axes.heads[len(axes.key_heads) :], problem.heads, problem.key.shape[-2]
+    if not sharing or key_heads == 1:
+        return None
+    group = heads * size_of(sharing) // key_heads
+    return (index_on(sharing) * heads + jnp.arange(0, heads, math.gcd(heads, group))) // group
+
+
+def _select_key_heads(problem: Problem, heads: Array) -> Problem:
+    def own(x: Array) -> Array:
+        return x if x.shape[-2] == 1 else x[..., heads, :]
+
+    def with_own_scales(storage: Storage) -> Storage:
+        return dataclasses.replace(storage, scales=jax.tree.map(own, storage.scales))
+
+    return dataclasses.replace(
+        problem,
+        key=own(problem.key),
+        value=own(problem.value),
+        key_storage=with_own_scales(problem.key_storage),
+        value_storage=with_own_scales(problem.value_storage),
+    )
+
+
+def _scatter_key_heads(gradients: Gradients[Array], problem: Problem, heads: Array) -> Gradients[Array]:
+    chosen = heads[:, None, None] == jnp.arange(problem.key.shape[-2])[:, None]
+    parts = (x.astype(problem.accumulator)[..., None, :] for x in (gradients.key, gradients.value))
+    key, value = (jnp.where(chosen, part, 0).sum(-3) for part in parts)
+    return gradients._replace(key=key, value=value)
+
+
+def _forward(run: Callable[[Arguments], Attended[Array]], shard: Shard) -> Attended[Array]:
+    problem, units, sinks = shard.problem, Units.of(shard.problem), shard.problem.operands.sinks
+    if not shard.axes.keys:
+        return run(shard.block().arguments())
+
+    def exact(block: Block) -> Attended[Array]:
+        return remainder.join(run(block.arguments()), problem.accumulator)
+
+    def add_block(block: Block, so_far: Attended[Array]) -> Attended[Array]:
+        both = jax.tree.map(lambda *parts: jnp.stack(parts), block.take(so_far), exact(block))
+        return block.put(so_far, softmax.merge(both, units))
+
+    if shard.axes.is_ring:
+        sink = jnp.full(problem.stats_shape, -jnp.inf if sinks is None else sinks, problem.accumulator)
+        zeros = zeros_after(problem.query, problem.out_shape, problem.accumulator)
+        start = Attended(zeros, softmax.of_one_score(sink, units))
+        merged = shard.around(lambda step, held, so_far: shard.each_block(step, held, add_block, so_far), start)
+    else:  # Every device has the same queries, as when decoding from a split cache, so no key needs to move.
+        merged = softmax.merge(lax.all_gather(exact(shard.block()), shard.axes.keys), units, sinks)
+    return remainder.split(merged, problem)
+
+
+def _ring_backward(run: Callable[[Arguments], Gradients[Array]], shard: Shard) -> Gradients[Array]:
     """The gradients of what travels follow one step behind it, and arrive home after a last transfer."""
 
-    def pass_on(g: Gradients[Array]) -> Gradients[Array]:
-        operands = g.operands.map_tiled(lambda x: shard.pass_on(x) if shard.travels(x) else x)
-        return g._replace(key=shard.pass_on(g.key), value=shard.pass_on(g.value), operands=operands)
+    def add_block(block: Block, sums: Gradients[Array]) -> Gradients[Array]:
+        return block.put(sums, jax.tree.map(jnp.add, block.take(sums), run(block.arguments())))
 
-    def add_block(step: Index, block: Problem, sums: Gradients[Array]) -> Gradients[Array]:
-        def add(total: Array, part: Array) -> Array:
-            if total.shape == part.shape:
-                return total + part
-            return lax.dynamic_update_slice_in_dim(total, part, shard.first_key(step), -1)
+    def add_step(step: Index, held: Arguments, sums: Gradients[Array]) -> Gradients[Array]:
+        # The blocks' sums start afresh for what travels, so that they need not wait for the transfer.
+        fresh = map_tokens(lambda names, x: jnp.zeros_like(x) if travels(names) else x, sums)
+        fresh = shard.each_block(step, held, add_block, fresh)
+        return map_tokens(lambda names, x, old: x + shard.pass_on(old) if travels(names) else x, fresh, sums)
 
-        return jax.tree.map(add, pass_on(sums), run(block))
+    def zeros(names: P, part: ShapeDtypeStruct) -> Array:
+        problem = shard.problem
+        lengths = {"t": problem.queries, "s": problem.keys * (1 if travels(names) else size_of(shard.axes.keys))}
+        shape = [lengths.get(name, n) for name, n in zip(names, part.shape, strict=True)]
+        return zeros_after(shard.arguments.cotangents, shape, problem.accumulator)
 
-    def with_whole_rows(x: ShapeDtypeStruct) -> ShapeDtypeStruct:
-        return x.update(shape=(*x.shape[:-1], x.shape[-1] * shard.steps)) if min(x.shape[-2:]) > 1 else x
-
-    shapes = jax.eval_shape(run, shard.block())
-    shapes = shapes._replace(operands=shapes.operands.map_tiled(with_whole_rows))
-    zeros = jax.tree.map(lambda x: zeros_after(arguments.cotangents, x.shape, shard.problem.accumulator), shapes)
-    return pass_on(shard.around(add_block, zeros))
+    sums = shard.around(add_step, map_tokens(zeros, jax.eval_shape(run, shard.block().arguments())))
+    return map_tokens(lambda names, x: shard.pass_on(x) if travels(names) else x, sums)

@@ -56,6 +56,7 @@ def assert_same(got, want, tolerance=2e-5):
         assert_close(a, b, tolerance, floor=1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(  # Both kinds of axis run the same code on each device.
     ("layout", "axis_type"),
     [*((name, AxisType.Explicit) for name in LAYOUTS), *((name, AxisType.Auto) for name in list(LAYOUTS)[:4:3])],
@@ -70,7 +71,28 @@ def test_every_option_on_a_mesh(layout, axis_type):
     assert_same(got, step(x))
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=lambda t: t.name)
+@pytest.mark.parametrize(
+    "names", [["causal", "bias", "key bias", "lengths"], pytest.param(["segments", "relative"], marks=pytest.mark.slow)]
+)
+def test_a_ring_that_swaps_tokens_and_one_that_does_not(names):
+    x, options = case(names, 2, 1)
+    step = with_gradients(lambda x: attend(x, **options))
+    assert_same(step(placed(x, mesh_of(AxisType.Explicit), *LAYOUTS["ring"][:2])), step(x))
+
+
+@pytest.mark.slow
+def test_every_option_in_a_ring_that_swaps_tokens():
+    x, options = case([name for name in EVERYTHING if name != "window"], 2, 1)
+    del options["local_window_size"]
+    query_ids, key_ids = options["segment_ids"]
+    query_ids[1, :24], key_ids[1, :30] = 4, 4  # A long document.
+    step = with_gradients(lambda x: attend(x, **options))
+    assert_same(step(placed(x, mesh_of(AxisType.Auto), *LAYOUTS["ring"][:2])), step(x))
+
+
+@pytest.mark.parametrize(
+    "axis_type", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)], ids=lambda t: t.name
+)
 @pytest.mark.parametrize("layout", list(LAYOUTS)[:5])
 def test_nothing_is_gathered(layout, axis_type):
     query, key, *heads = LAYOUTS[layout]
@@ -106,6 +128,7 @@ def test_the_reference_on_an_explicit_mesh():
     assert_same(step(placed(x, mesh_of(AxisType.Explicit), P("a", None, "b"), P("a", None, "b"))), step(x))
 
 
+@pytest.mark.slow
 def test_a_ring_of_kernels(kernel):
     if len(jax.devices()) < 2:
         pytest.skip("needs two devices")
@@ -115,6 +138,7 @@ def test_a_ring_of_kernels(kernel):
     assert_same(step(kernel)(placed(x, mesh, P(None, "a"), P(None, "a"))), step("xla")(x), 1e-2)
 
 
+@pytest.mark.slow
 def test_two_hosts_match_one_device(pytestconfig):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -128,12 +152,14 @@ def test_two_hosts_match_one_device(pytestconfig):
             host.kill()
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_tells_calls_with_other_options_apart(tmp_path, pytestconfig):
     subprocess.run([sys.executable, "-m", "tests.support.cached", tmp_path], cwd=pytestconfig.rootpath, check=True)
     assert len(list(tmp_path.glob("jit_attend-*"))) == 3
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=lambda t: t.name)
+@pytest.mark.slow
 def test_a_users_strict_promotion_rules_do_not_reach_inside(axis_type):
     query, key, *heads = LAYOUTS["ring and heads"]
     x, options = case(EVERYTHING, *heads, dtype="bfloat16")

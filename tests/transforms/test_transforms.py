@@ -43,11 +43,15 @@ def check_vmap(implementation, names):
     assert_trees_close(inside_and_outside(implementation)(*args), inside_and_outside("reference")(*args))
 
 
-@pytest.mark.parametrize("names", ["q", "k v", "bias scale", "table sinks", "segment_ids"])
+@pytest.mark.parametrize(
+    "names",
+    ["q", *(pytest.param(n, marks=pytest.mark.slow) for n in ("k v", "bias scale", "table sinks", "segment_ids"))],
+)
 def test_vmap_over_some_arguments(native, names):
     check_vmap(native, names.split())
 
 
+@pytest.mark.slow
 def test_vmap_gives_each_element_its_own_gradient_of_a_shared_bias(implementation):
     check_vmap(implementation, ["query_offset"])
 
@@ -66,6 +70,7 @@ def test_jacrev(native):
     assert_trees_close(jacobian(native)(q, k, v, normal(3, 3, 3)), jacobian("reference")(q, k, v, normal(3, 3, 3)))
 
 
+@pytest.mark.slow
 def test_scan_over_checkpointed_layers_with_traced_rules(implementation):
     x, rules = inputs()[0], jax.tree.map(lambda *a: np.stack(a), inputs(0)[1], inputs(1)[1])
 
@@ -110,6 +115,7 @@ def test_export_for_a_gpu_and_a_cpu_at_once():
     assert_close(exported.call(*x), f(*x), 1e-2)
 
 
+@pytest.mark.slow
 def test_the_kernels_lower_under_a_users_strictest_settings():
     step = jax.jit(jax.grad(functools.partial(loss, implementation=None)))
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.checking_leaks():
