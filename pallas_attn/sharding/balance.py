@@ -15,17 +15,20 @@ from jax.sharding import PartitionSpec as P
 from pallas_attn.core.passes import Arguments, Results
 from pallas_attn.core.problem import Problem
 from pallas_attn.sharding.mesh_axes import MeshAxes
-from pallas_attn.sharding.shard import Shard, map_tokens, size_of
+from pallas_attn.sharding.shard import Shard, map_tokens, size_of, travels
 
 
 def run_balanced(run: Callable[[Shard], Results[Array]], arguments: Arguments, axes: MeshAxes) -> Results[Array]:
     """Swaps only where queries see half way round the ring. Shorter windows and documents are better left in order."""
 
     def in_order() -> Results[Array]:
-        return run(Shard(arguments=arguments, axes=axes, is_swapped=False))
+        return run(Shard(arguments=arguments, axes=axes))
 
     def swapped() -> Results[Array]:
-        return _swap(run(Shard(arguments=_swap(arguments, axes), axes=axes, is_swapped=True)), axes)
+        received = _receive(arguments, axes)
+        own = map_tokens(lambda names, x, y: _join(names, x, y) if travels(names) else x, arguments, received)
+        results = run(Shard(arguments=own, axes=axes, received=received))
+        return map_tokens(_join, results, _receive(results, axes))
 
     problem = arguments.problem
     if not (axes.is_ring and _looks_far_back(problem, axes)):
@@ -51,15 +54,21 @@ def _has_long_document(query_ids: Array, key_ids: Array, axes: MeshAxes) -> Arra
     return lax.pmax((query_ids[..., :1, :] == far_ids).any().astype(jnp.int32), tuple(sorted(everywhere))) > 0
 
 
-def _swap[T: Arguments | Results[Array]](tree: T, axes: MeshAxes) -> T:
-    """It is its own inverse."""
+def _token_axis(names: P) -> int:
+    return tuple(names).index("t" if "t" in names else "s")
+
+
+def _receive[T: Arguments | Results[Array]](tree: T, axes: MeshAxes) -> T:
+    """The opposite device's second half of each array along the tokens."""
     opposites = list(enumerate(reversed(range(size_of(axes.keys)))))
 
-    def swap(names: P, x: Array) -> Array:
-        axis = next((axis for axis, name in enumerate(names) if name), None)
-        if axis is None:
-            return x
-        first, second = jnp.split(x, 2, axis)
-        return jnp.concatenate([first, lax.ppermute(second, axes.keys, opposites)], axis)
+    def receive(names: P, x: Array) -> Array:
+        return lax.ppermute(jnp.split(x, 2, _token_axis(names))[1], axes.keys, opposites) if any(names) else x
 
-    return map_tokens(swap, tree)
+    return map_tokens(receive, tree)
+
+
+def _join(names: P, own: Array, received: Array) -> Array:
+    if not any(names):
+        return own
+    return jnp.concatenate([jnp.split(own, 2, _token_axis(names))[0], received], _token_axis(names))

@@ -110,7 +110,7 @@ class MeshAxes:
 
     def _of_attended[T: Shaped](self, attended: Attended[T]) -> Attended[P]:
         return Attended(
-            out=self.by_query(attended.out),
+            out=jax.tree.map(self.by_query, attended.out),
             stats=jax.tree.map(self.operand, attended.stats),
             remainder=jax.tree.map(self.by_query, attended.remainder),
         )

@@ -11,9 +11,9 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import PartitionSpec as P
 
 from pallas_attn.algorithm import remainder, softmax
-from pallas_attn.algorithm.scores import Units
+from pallas_attn.algorithm.scores import Units, backward_stats
 from pallas_attn.core.arrays import Index, zeros_after
-from pallas_attn.core.passes import Arguments, Attended, Gradients, Results
+from pallas_attn.core.passes import Arguments, Attended, Cotangents, Gradients, Results
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.storage import Storage
 from pallas_attn.core.tracing import usual_rules
@@ -43,7 +43,19 @@ def run_shard(run: Run, axes: MeshAxes, results: Results[ShapeDtypeStruct], argu
         return (lax.psum(part.astype(problem.accumulator), summed) if summed else part).astype(like.dtype)
 
     own = problem if heads is None else _select_key_heads(problem, heads)
-    return balance.run_balanced(on_shard, arguments._replace(problem=own), axes)
+    cotangents = arguments.cotangents
+    if cotangents and axes.is_ring and problem.query.dtype.itemsize == 2:
+        cotangents = _without_output(problem, cotangents)
+    return balance.run_balanced(on_shard, Arguments(own, cotangents), axes)
+
+
+def _without_output(problem: Problem, cotangents: Cotangents[Array]) -> Cotangents[Array]:
+    """Folds the output's term of delta into d_lse, so that the output is not swapped, nor read at every step.
+
+    That does not suit float32, whose delta must use dO as the back end rounds it.
+    """
+    attended = cotangents.attended._replace(out=None, remainder=None)  # type: ignore[arg-type]
+    return cotangents._replace(attended=attended, d_lse=-backward_stats(problem, cotangents).delta)
 
 
 def _shared_key_heads(problem: Problem, axes: MeshAxes) -> Array | None:
@@ -106,11 +118,11 @@ def _ring_backward(run: Callable[[Arguments], Gradients[Array]], shard: Shard) -
     def add_block(block: Block, sums: Gradients[Array]) -> Gradients[Array]:
         return block.put(sums, jax.tree.map(jnp.add, block.take(sums), run(block.arguments())))
 
+    def pass_on(sums: Gradients[Array]) -> Gradients[Array]:
+        return map_tokens(lambda names, x: shard.pass_on(x) if travels(names) else x, sums)
+
     def add_step(step: Index, held: Arguments, sums: Gradients[Array]) -> Gradients[Array]:
-        # The blocks' sums start afresh for what travels, so that they need not wait for the transfer.
-        fresh = map_tokens(lambda names, x: jnp.zeros_like(x) if travels(names) else x, sums)
-        fresh = shard.each_block(step, held, add_block, fresh)
-        return map_tokens(lambda names, x, old: x + shard.pass_on(old) if travels(names) else x, fresh, sums)
+        return shard.each_block(step, held, add_block, pass_on(sums))
 
     def zeros(names: P, part: ShapeDtypeStruct) -> Array:
         problem = shard.problem
@@ -118,5 +130,4 @@ def _ring_backward(run: Callable[[Arguments], Gradients[Array]], shard: Shard) -
         shape = [lengths.get(name, n) for name, n in zip(names, part.shape, strict=True)]
         return zeros_after(shard.arguments.cotangents, shape, problem.accumulator)
 
-    sums = shard.around(add_step, map_tokens(zeros, jax.eval_shape(run, shard.block().arguments())))
-    return map_tokens(lambda names, x: shard.pass_on(x) if travels(names) else x, sums)
+    return pass_on(shard.around(add_step, map_tokens(zeros, jax.eval_shape(run, shard.block().arguments()))))

@@ -50,6 +50,7 @@ class Block:
     """Some of this device's queries against some of the keys that it holds."""
 
     held: Arguments
+    received: Arguments | None
     axes: MeshAxes
     queries: Tokens
     keys: Tokens
@@ -68,10 +69,20 @@ class Block:
             lambda names, x, y: lax.dynamic_update_slice(x, y, self._window(names, x.shape)[0]), tree, part
         )
 
+    def _inputs(self) -> Arguments:
+        if self.received is None:
+            return self.take(self.held)
+
+        def either(names: P, own: Array, received: Array) -> Array:
+            return jnp.where(self.queries.start == 0, own, received) if "t" in names else own
+
+        first = dataclasses.replace(self, queries=self.queries._replace(start=0))
+        return map_tokens(either, first.take(self.held), first.take(self.received))
+
     def arguments(self) -> Arguments:
         if not (self.axes.queries or self.axes.keys):
             return self.held
-        (problem, cotangents), queries, keys = self.take(self.held), self.queries, self.keys
+        (problem, cotangents), queries, keys = self._inputs(), self.queries, self.keys
         o = problem.operands
         offset = jnp.zeros((1,) * problem.query.ndim, jnp.int32) if o.offset is None else o.offset
         problem = problem.with_settings(keys_are_split=bool(self.axes.keys)).with_operands(
@@ -80,6 +91,10 @@ class Block:
             key_lengths=jax.tree.map(lambda n: jnp.clip(n - keys.position, 0, keys.size), o.key_lengths),
             sinks=None if self.axes.keys else o.sinks,  # They join once, when the parts are merged.
         )
+        if cotangents and cotangents.attended.out is None:  # Its term of delta is already part of d_lse.
+            cotangents = cotangents._replace(
+                attended=cotangents.attended._replace(out=jnp.zeros_like(cotangents.d_out))
+            )
         return Arguments(problem, cotangents)
 
 
@@ -87,7 +102,9 @@ class Block:
 class Shard:
     arguments: Arguments
     axes: MeshAxes
-    is_swapped: bool  # The second half of its tokens are those of the opposite device. See `balance`.
+    # In a ring that `balance` has swapped, what takes the place of the second half of each array along the queries.
+    # Joining the two would cost a copy. Keys are joined already, since they travel.
+    received: Arguments | None = None
 
     @property
     def problem(self) -> Problem:
@@ -96,7 +113,7 @@ class Shard:
     def _tokens(self, axes: Axes, length: int, step: Index, half: Index) -> Tokens:
         devices = size_of(axes)
         device = (index_on(axes) - step) % devices
-        if not self.is_swapped:
+        if self.received is None:
             return Tokens(0, length, device * length)
         start = half * (length // 2)
         return Tokens(start, length // 2, jnp.where(half, devices - 1 - device, device) * length + start)
@@ -104,6 +121,7 @@ class Shard:
     def block(self, step: Index = 0, held: Arguments | None = None, quarter: Index = 0) -> Block:
         return Block(
             held=held or self.arguments,
+            received=self.received,
             axes=self.axes,
             queries=self._tokens(self.axes.queries, self.problem.queries, 0, quarter // 2),
             keys=self._tokens(self.axes.keys, self.problem.keys, step, quarter % 2),
@@ -111,13 +129,14 @@ class Shard:
 
     def each_block[C](self, step: Index, held: Arguments, body: Callable[[Block, C], C], carry: C) -> C:
         """A step is one block, or once swapped, those of its four quarters that are not wholly in the future."""
-        if not self.is_swapped:
+        if self.received is None:
             return body(self.block(step, held), carry)
         quarters, offset = self.block(step, held, jnp.arange(4, dtype=jnp.int32)), self.problem.operands.offset
         reach = quarters.queries.size + (self.problem.settings.right or 0) + (0 if offset is None else offset.max())
         is_seen = jnp.less(quarters.keys.position, quarters.queries.position + reach)
         (seen,), count = jnp.nonzero(is_seen, size=4), is_seen.sum(dtype=jnp.int32)
-        return lax.fori_loop(jnp.int32(0), count, lambda i, c: body(self.block(step, held, seen[i]), c), carry)
+        carry = body(self.block(step, held, seen[0]), carry)  # Outside the loop, it runs while the carry is in transit.
+        return lax.fori_loop(jnp.int32(1), count, lambda i, c: body(self.block(step, held, seen[i]), c), carry)
 
     def pass_on[T](self, tree: T) -> T:
         devices = size_of(self.axes.keys)
