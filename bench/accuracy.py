@@ -17,6 +17,7 @@ import models
 import pallas_attn
 from bench.report import markdown
 from pallas_attn.api import Options
+from pallas_attn.core.arrays import round_to
 
 type Attention = Callable[..., Array]
 
@@ -56,10 +57,27 @@ def activations(name: str, tokens: int) -> Activations:
     return jax.tree.map(lambda *x: jnp.concatenate(x).astype(jnp.bfloat16), *layers)
 
 
+def unfused(query: Array, key: Array, value: Array, *, is_causal: bool = False) -> Array:
+    """Ordinary attention: the softmax in float32, and P, dP and dS rounded to the inputs' dtype for their matmuls."""
+
+    @jax.custom_vjp
+    def rounded(x: Array) -> Array:
+        return round_to(x, query.dtype)
+
+    rounded.defvjp(lambda x: (rounded(x), None), lambda _, gradient: (rounded(gradient),))
+    q, k, v = (x.astype(jnp.float32) for x in (query, key, value))
+    products = jnp.einsum("bthd,bshd->bhts", q, k, precision="highest")
+    products = jax.lax.stop_gradient(products - rounded(products)) + rounded(products)  # Only its gradient is rounded.
+    visible = jnp.tri(*products.shape[-2:], dtype=bool) if is_causal else None
+    weights = rounded(jax.nn.softmax(products / q.shape[-1] ** 0.5, where=visible))
+    return jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest").astype(query.dtype)
+
+
 def contenders(implementation: str | None) -> dict[str, Attention]:
     found: dict[str, Attention] = {
         "pallas_attn": functools.partial(pallas_attn.dot_product_attention, implementation=implementation),
-        "jax.nn, unfused": functools.partial(jax.nn.dot_product_attention, implementation="xla"),
+        "unfused": unfused,
+        "jax.nn-xla": functools.partial(jax.nn.dot_product_attention, implementation="xla"),
     }
     if jax.default_backend() == "gpu":
         found["cudnn"] = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")

@@ -15,6 +15,13 @@ def lower_with_devices(primitive: Primitive) -> None:
     prim_requires_devices_during_lowering.add(primitive)
 
 
+def is_on_one_device(context: mlir.ModuleContext) -> bool:
+    from jax._src.sharding_impls import SPMDAxisContext
+
+    axes = context.axis_context
+    return (axes.mesh.size if isinstance(axes, SPMDAxisContext) else axes.num_devices) == 1
+
+
 def devices_lowered_for(context: mlir.ModuleContext) -> list[jax.Device]:
     """The program's devices, or others of their kind. An export may have none, or those of another platform."""
     from jax._src.sharding_impls import SPMDAxisContext

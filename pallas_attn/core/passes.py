@@ -83,6 +83,7 @@ class Wanted:
 
     paths: tuple[str, ...] = ()
     mapped_axes: int = 0  # Leading batch axes that came from `vmap`. No gradient is summed over them.
+    is_final: bool = False  # No other device adds to them, so a back end may round them to their operands' dtypes.
 
     @staticmethod
     def all_of[T](operands: Operands[T]) -> "Wanted":

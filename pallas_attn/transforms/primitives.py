@@ -122,6 +122,7 @@ def _lower_local(ctx: mlir.LoweringRuleContext, *leaves: mlir.ir.Value, call: Ca
     # A back end has no collectives, so it need not track which of its arrays vary across a `shard_map`.
     types = cast("Sequence[ShapedArray]", ctx.avals_in)
     plain = [t.update(manual_axis_type=t.manual_axis_type.update(varying=frozenset())) for t in types]
+    call = Call(call.tree, dataclasses.replace(call.wanted, is_final=compat.is_on_one_device(ctx.module_context)))
     # Mosaic GPU and `Target` read the card off the default device, which need not be where the arrays are.
     cards = [device for device in compat.devices_lowered_for(ctx.module_context) if device.platform == "gpu"]
     with jax.default_device(cards[0]) if cards else contextlib.nullcontext():

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from bench.accuracy import unfused
 from pallas_attn import Tiles, Tuning, choose_implementation, dot_product_attention
 from tests.support.compare import LEARNED, assert_close, attend, normal, qkv, runs
 from tests.support.options import OPTIONS, options_for
@@ -33,20 +34,6 @@ def truth(x, d_out, **options):
     return pulled(lambda x: attend(x, implementation="reference", **options), wide, d_out)
 
 
-def unfused(x):
-    """Attention as JAX's own function computes it: the softmax in float32, and the matmuls in the inputs' dtype."""
-
-    @jax.custom_vjp
-    def rounded(a):
-        return jax.lax.reduce_precision(a, 8, jnp.finfo(x["q"].dtype).nmant)
-
-    rounded.defvjp(lambda a: (rounded(a), None), lambda _, g: (rounded(g),))
-    products = jnp.einsum("bthd,bshd->bhts", *(x[name].astype(jnp.float32) for name in "qk"), precision="highest")
-    scores = jax.lax.stop_gradient(products - rounded(products)) + rounded(products)  # Only its gradient is rounded.
-    weights = rounded(jax.nn.softmax(scores / x["q"].shape[-1] ** 0.5))
-    return jnp.einsum("bhts,bshd->bthd", weights, x["v"].astype(jnp.float32), precision="highest").astype(x["q"].dtype)
-
-
 def error(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
@@ -64,7 +51,11 @@ def error(got, want):
 def test_with_a_mean_gradients_are_as_accurate_as_unfused_attention(every, dtype, shape, tiles):
     q, k, v = qkv(dtype=dtype, **shape)
     x, d_out = {"q": q, "k": (k + 8).astype(k.dtype), "v": (v + 8).astype(v.dtype)}, normal(9, *q.shape, dtype=dtype)
-    got, plain, want = ours(every, x, d_out, tuning=Tuning(forward=tiles)), pulled(unfused, x, d_out), truth(x, d_out)
+    got, plain, want = (
+        ours(every, x, d_out, tuning=Tuning(forward=tiles)),
+        pulled(lambda x: unfused(x["q"], x["k"], x["v"]), x, d_out),
+        truth(x, d_out),
+    )
     for name in "qkv":
         assert error(got[name], want[name]) <= 1.5 * error(plain[name], want[name]), name
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -43,6 +42,11 @@ class Landing(NamedTuple):
         return self._replace(tiles=Tensors._make(x.at[step & (x.shape[0] - 1)] for x in self.tiles))
 
 
+def _swizzle(x: Array, rows: int) -> int:
+    """A copy of so many rows must give each of four warps a part that is 8 rows high and a swizzle wide."""
+    return swizzle_for(x.shape[-1] // (1 if rows % 32 == 0 else 2), x.dtype)
+
+
 def _staged_scales(spec: Spec) -> list[AuxSpec]:
     operands = spec.aux.tree.operands
     by_token = [x for x in (operands.key_scales, operands.value_scales) if x and x.kind is AuxKind.COLUMNS]
@@ -60,15 +64,18 @@ class SharedMemory(NamedTuple):
     def allocate(spec: Spec, stages: int, has_tma: bool) -> "SharedMemory":
         rows, columns, dtype = spec.grid.rows, spec.grid.columns, spec.problem.query.dtype
 
-        def landing(tensors: Tensors[Array] | Tensors[Array | None], copies: int, *shape: int) -> Landing:
-            tiles = jax.tree.map(lambda x: matrices((*shape, x.shape[-1]), x.dtype), tensors)
+        def tile(x: Array, piece: int, *shape: int) -> Ref:
+            return matrices((*shape, x.shape[-1]), x.dtype, _swizzle(x, piece))
+
+        def landing(tiles: Tensors[Ref], copies: int) -> Landing:
             return Landing(tiles, barriers(arrivals=copies) if has_tma else None)
 
+        resident = jax.tree.map(lambda x: tile(x, rows, rows), spec.resident)
+        pieces = [piece_size(storage, columns) for storage in spec.storages]
+        streamed = [tile(x, piece, stages, columns) for x, piece in zip(spec.streamed, pieces, strict=True)]
         return SharedMemory(
-            resident=landing(spec.resident, len(jax.tree.leaves(spec.resident)), rows),
-            streamed=landing(
-                spec.streamed, sum(columns // piece_size(x, columns) for x in spec.storages), stages, columns
-            ),
+            resident=landing(resident, len(jax.tree.leaves(resident))),
+            streamed=landing(Tensors._make(streamed), sum(columns // piece for piece in pieces)),
             converted=Tensors._make(
                 None if x.dtype == dtype else matrices((columns, x.shape[-1]), dtype) for x in spec.streamed
             ),
@@ -191,9 +198,9 @@ def _in_16_bits(landing: Landing, converted: Tensors[Ref | None]) -> Landing:
 
 
 def _rows_in_use(spec: Spec, resident: Landing) -> Landing:
-    """Going forward, rows past the last query affect no others. A copy takes 16 bytes for each of 128 threads."""
+    """Going forward, rows past the last query affect no others."""
     query = resident.tiles.k_or_q
-    rows = round_up(spec.problem.queries, max(8, 1024 // math.gcd(query.shape[1], 1024)))
+    rows = round_up(spec.problem.queries, 16 if query.shape[1] % 128 == 0 else 32)  # See `_swizzle`.
     if spec.computes is not Pass.FORWARD or rows >= spec.grid.rows:
         return resident
     return resident._replace(tiles=resident.tiles._replace(k_or_q=query.at[:rows]))

@@ -59,7 +59,7 @@ class MosaicBackend:
             given=problem,
             inputs=inputs._replace(problem=widened(inputs.problem), d_out=widen(inputs.d_out)),
             wanted=wanted.shapes(problem),
-            is_final=True,
+            is_final=wanted.is_final,
             target=target,
         )
 
