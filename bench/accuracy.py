@@ -68,7 +68,7 @@ def unfused(query: Array, key: Array, value: Array, *, is_causal: bool = False) 
     q, k, v = (x.astype(jnp.float32) for x in (query, key, value))
     products = jnp.einsum("bthd,bshd->bhts", q, k, precision="highest")
     products = jax.lax.stop_gradient(products - rounded(products)) + rounded(products)  # Only its gradient is rounded.
-    visible = jnp.tri(*products.shape[-2:], dtype=bool) if is_causal else None
+    visible = jnp.tri(q.shape[1], k.shape[1], dtype=bool) if is_causal else None
     weights = rounded(jax.nn.softmax(products / q.shape[-1] ** 0.5, where=visible))
     return jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest").astype(query.dtype)
 

@@ -25,6 +25,11 @@ def accumulator_for(dtype: DTypeLike) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
+def is_dense(operand: Shaped) -> bool:
+    """Whether it varies with both the query and the key."""
+    return min(operand.shape[-2:]) > 1
+
+
 def sum_to(x: Array, shape: Sequence[int]) -> Array:
     """Undoes broadcasting from `shape`, which has the rank of `x`."""
     return x.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)

@@ -213,8 +213,9 @@ def _factors(landing: Landing) -> Tensors[Factor]:
 def _clean(tile: HeadTile, landing: Landing, first_key: Array) -> None:
     """Zeroes what lies past the key lengths: it may be NaN, and 0 * NaN is NaN."""
     if (length := tile.scalars.key_lengths) is not None:
+        is_read = (first_key < length) | (tile.info.steps > 0)
 
-        @pl.when((tile.info.steps > 0) & (length < first_key + landing.tiles.k_or_q.shape[0]))
+        @pl.when(is_read & (length < first_key + landing.tiles.k_or_q.shape[0]))
         def _() -> None:
             for ref in landing.tiles:
                 if ref is not None:

@@ -19,6 +19,7 @@ from pallas_attn.backends.tma import epilogue, unpadded
 from pallas_attn.backends.tma.consumer import kernel_for
 from pallas_attn.backends.tma.pipeline import Depths, Pipeline
 from pallas_attn.backends.tma.stages import Stages
+from pallas_attn.core.arrays import is_dense
 from pallas_attn.core.problem import Problem
 from pallas_attn.core.target import Target
 from pallas_attn.core.tuning import Tiles
@@ -53,8 +54,7 @@ def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
 
 def backward_tiles(problem: Problem, computes: Pass) -> list[tuple[int, int]]:
     held = computes.accumulator_width(problem)
-    has_dense_bias = any(min(bias.shape[-2:]) > 1 for bias in problem.operands.biases)
-    wide = held <= (128 if _is_plain(problem) else -1 if has_dense_bias else 64)
+    wide = held <= (128 if _is_plain(problem) else 64) and not any(map(is_dense, problem.operands.biases))
     return [(128, 128)] * wide + [(128, 64), (64, 64)]
 
 

@@ -43,9 +43,9 @@ def _early_columns(pipeline: Pipeline) -> int:
     if Pass.DK not in spec.computes:
         return columns
     tiles = columns + spec.members * spec.computes.accumulator_width(spec.problem) // 2
-    spare = (
-        pipeline.registers.consumer - tiles - (48 if pipeline.cleans else 40 if spec.problem.settings.soft_cap else 32)
-    )
+    # What else the loop holds: addresses, barriers' phases, and a row's length or a cap's tanh.
+    reserve = 48 if pipeline.cleans else 40 if spec.problem.settings.soft_cap else 32
+    spare = pipeline.registers.consumer - tiles - reserve
     return max(n for n in (0, columns // 2, columns) if n // 4 <= max(spare, 0))
 
 
@@ -141,8 +141,7 @@ class _Member:
             loaded = plgpu.wgmma_accumulator_load(products, wait_n=in_flight)
             scored = consumer.score(step, count, loaded, self.index)
             weights, in_flight = step.weights(scored), 0
-            if dv is not None:
-                dropped = step.drop(weights, scored)
+            dropped = weights if dv is None else step.drop(weights, scored)
             if dv is not None and early:
                 in_flight = add_weighted(dv, dropped[:, :early].astype(dtype), d_out.at[:early])  # dV += Pᵀ·dO
             if d_weights is None:
@@ -177,11 +176,8 @@ class _Member:
         both[span(consumer.row_offset, height)] = d_products
         plgpu.commit_smem()
         plgpu.barrier_arrive(exchange.full.at[exchange.stage(n)])
-        query, key = (
-            shared.k_or_q.at(n).tensor,
-            shared.resident.at(self.resident + (n >> 30) * (len(self.tiles) > 1)).k_or_q,
-        )
-        (key,) = for_matmuls(key)
+        query = shared.k_or_q.at(n).tensor
+        (key,) = for_matmuls(shared.resident.at(consumer.varying(self.resident, n)).k_or_q)
         column: Index = 0
         if query.shape[0] == height:
             column = consumer.index * (key.shape[1] // 2)
@@ -212,10 +208,12 @@ class _Member:
         if self.scratch.bundle_sum is not None and output.spec is summed:
             so_far = self.scratch.bundle_sum.at[span(consumer.row_offset, consumer.height)]
             tile = tile if is_new is True else tile * jnp.where(is_new, jnp.float32(1), jnp.float32(0))
-            tile, is_new = tile + spec.layout.load_tile(so_far) if self.index else tile, True
+            if self.index:
+                tile = tile + spec.layout.load_tile(so_far)
             if self.index < spec.members - 1:
                 so_far[...] = tile
                 return
+            is_new = True  # The last member sends the sum, even if it added nothing.
         if (buffer := self.scratch.epilogue if self._is_narrow(output) else self.scratch.wide_epilogue) is None:
             panels = [consumer.residents(self.resident).k_or_q]
         else:

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_attn.backends.mosaic import caches, float16, forward, wide_values
+from pallas_attn.backends.mosaic import backward, caches, float16, forward, wide_values
 from pallas_attn.backends.mosaic.architecture import Architecture, NoTilesFit
-from pallas_attn.backends.mosaic.backward import Backward
+from pallas_attn.backends.mosaic.backward_specs import Backward
 from pallas_attn.backends.mosaic.padding import widen, widened
 from pallas_attn.core.passes import Attended, Cotangents, Gradients, SoftmaxStats, Wanted
 from pallas_attn.core.problem import Problem
@@ -50,7 +50,7 @@ class MosaicBackend:
     def backward(
         self, problem: Problem, cotangents: Cotangents[Array], wanted: Wanted, target: Target
     ) -> Gradients[Array]:
-        return self._backward(problem, cotangents, wanted, target).run()
+        return backward.run(self._backward(problem, cotangents, wanted, target))
 
     def _backward(self, problem: Problem, cotangents: Cotangents[Array], wanted: Wanted, target: Target) -> Backward:
         inputs = float16.for_backward(problem, cotangents)
@@ -77,7 +77,7 @@ class MosaicBackend:
                 )
                 cotangents = Cotangents(Attended(out, SoftmaxStats(statistic, statistic)), d_out=out, d_lse=None)
                 wanted = Wanted.all_of(problem.operands.where(lambda x, _: jnp.issubdtype(x.dtype, jnp.floating)))
-                self._backward(problem, cotangents, wanted, target).choose()
+                backward.choose(self._backward(problem, cotangents, wanted, target))
 
         try:
             jax.eval_shape(choose, problem.with_settings(tuning=Tuning()))

@@ -12,9 +12,7 @@ leave gradients out, and with queries as rows the same kernel gives dQ without a
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from typing import cast
 
 import jax
@@ -22,285 +20,132 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from pallas_attn.algorithm import block_sparsity, dropout, scores
-from pallas_attn.algorithm.block_sparsity import TileGrid
-from pallas_attn.algorithm.relative_bias import RelativeTiles, Strip
 from pallas_attn.backends.mosaic import bundles
-from pallas_attn.backends.mosaic.architecture import Architecture, Kernel, NoTilesFit, first_that_fits
-from pallas_attn.backends.mosaic.aux_inputs import AuxInputs, AuxTree
-from pallas_attn.backends.mosaic.float16 import BackwardInputs
+from pallas_attn.backends.mosaic.architecture import Kernel, NoTilesFit
+from pallas_attn.backends.mosaic.backward_specs import Backward, is_by_query
 from pallas_attn.backends.mosaic.launch import launch
-from pallas_attn.backends.mosaic.outputs import BackwardOutputs, OutputSpec, Sums, flat_shape
-from pallas_attn.backends.mosaic.padding import paddings, unpad, widen
-from pallas_attn.backends.mosaic.schedule import Schedule
-from pallas_attn.backends.mosaic.spec import BackwardSpec, LaunchSpec, Pass, Tensors
-from pallas_attn.core.arrays import Scalar, Shape, fill_in, map_present, per_token, round_up, sum_to
+from pallas_attn.backends.mosaic.outputs import BackwardOutputs, OutputSpec
+from pallas_attn.backends.mosaic.padding import paddings
+from pallas_attn.backends.mosaic.spec import BackwardSpec, Pass
+from pallas_attn.core.arrays import Scalar, fill_in, is_dense, map_present, per_token, sum_to
 from pallas_attn.core.operands import Operands
 from pallas_attn.core.passes import Gradients
 from pallas_attn.core.problem import Problem
-from pallas_attn.core.target import Target
 
-NAMES = {
-    Pass.FUSED: "backward",
-    Pass.DK | Pass.DV: "d_key_value",
-    Pass.DK: "d_key",
-    Pass.DV: "d_value",
-    Pass.DQ: "d_query",
-    Pass.D_BIAS: "d_bias",
-}
+MOST_SHORT_KEYS = 512  # Up to here, a pass over a tensor outside the kernels takes longer than two more matmuls.
+MOST_SPARSE_SHARERS = 24  # Of one bias. About a quarter of them visit each tile.
 
 
-def _is_by_query(x: ShapeDtypeStruct) -> bool:
-    return x.shape[-2] > 1 and x.shape[-1] == 1
+def run(backward: Backward) -> Gradients[Array]:
+    parts = (_run(backward, spec, kernel) for spec, kernel in choose(backward))
+    return cast("Gradients[Array]", functools.reduce(fill_in, parts))
 
 
-def _is_dense(x: ShapeDtypeStruct) -> bool:
-    return min(x.shape[-2:]) > 1
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Backward:
-    architecture: Architecture
-    given: Problem  # Its tensors have the shapes and the dtype of the gradients.
-    inputs: BackwardInputs
-    wanted: Operands[ShapeDtypeStruct]
-    is_final: bool  # Nothing will be added to the gradients, so they may be rounded.
-    target: Target
-
-    @property
-    def problem(self) -> Problem:
-        return self.inputs.problem
-
-    def run(self) -> Gradients[Array]:
-        parts = (self._run(spec, kernel) for spec, kernel in self.choose())
-        return cast("Gradients[Array]", functools.reduce(fill_in, parts))
-
-    def choose(self) -> list[tuple[BackwardSpec, Kernel]]:
-        apart, rest = [], self.wanted
-        for gradient in filter(self._prefers_own_pass, self.wanted.tiled.leaves()):
+def choose(backward: Backward) -> list[tuple[BackwardSpec, Kernel]]:
+    apart, rest = [], backward.wanted
+    for gradient in backward.wanted.tiled.leaves():
+        if is_dense(gradient) and _prefers_own_pass(backward.problem, gradient):
+            alone, others = _single_out(gradient, rest)
             with contextlib.suppress(NoTilesFit):
-                alone = dataclasses.replace(self, wanted=self.wanted.where(lambda x, _: x is gradient))  # noqa: B023
-                apart.append(alone._choose(Pass.D_BIAS))
-                rest = rest.where(lambda x, _: x is not gradient)  # noqa: B023
-        return dataclasses.replace(self, wanted=rest)._choose_for_tensors() + apart
+                apart.append(dataclasses.replace(backward, wanted=alone).launch_for(Pass.D_BIAS))
+                rest = others
+    return _for_tensors(dataclasses.replace(backward, wanted=rest)) + apart
 
-    def _choose(self, computes: Pass) -> tuple[BackwardSpec, Kernel]:
-        return first_that_fits(
-            self._candidates(computes), lambda spec: self.architecture.backward_kernel(spec, self.target)
-        )
 
-    def _prefers_own_pass(self, gradient: ShapeDtypeStruct) -> bool:
-        """That repeats two matmuls, but spares clearing, transposing and rounding a float32 copy of the gradient."""
-        problem, settings = self.problem, self.problem.settings
-        if not _is_dense(gradient) or settings.tuning.backward.bias_pass is not None:
-            return _is_dense(gradient) and bool(settings.tuning.backward.bias_pass)
-        sharers = math.prod(problem.batch) * problem.heads // math.prod(gradient.shape[:-2])
-        return settings.reproducible or sharers <= (24 if bundles.has_sparse_rows(problem) else 1)
+def _single_out[T](leaf: T, operands: Operands[T]) -> tuple[Operands[T], Operands[T]]:
+    return operands.where(lambda x, _: x is leaf), operands.where(lambda x, _: x is not leaf)
 
-    def _choose_for_tensors(self) -> list[tuple[BackwardSpec, Kernel]]:
-        def chosen(*passes: Pass) -> list[tuple[BackwardSpec, Kernel]]:
-            return list(map(self._choose, passes))
 
-        # A warpgroup has registers for dK and dV together only at the smaller head sizes.
-        if Pass.FUSED.accumulator_width(self.problem) > 256:
-            return chosen(Pass.DK, Pass.DV, Pass.DQ)
-        if self._prefers_one_pass():
-            with contextlib.suppress(NoTilesFit):
-                ((spec, kernel),) = chosen(Pass.FUSED)
-                # For short rows, padding takes longer than two more small matmuls.
-                could_avoid_padding = True in paddings(self.problem, self.given, spec.layout) and not spec.unpadded
-                if (
-                    not (could_avoid_padding and self.problem.keys <= 512)
-                    or self.problem.settings.tuning.backward.fused
-                ):
-                    return [(spec, kernel)]
-        return chosen(Pass.DK | Pass.DV, Pass.DQ)
+def _prefers_own_pass(problem: Problem, gradient: ShapeDtypeStruct) -> bool:
+    """That repeats two matmuls, but spares clearing, transposing and rounding a float32 copy of the gradient."""
+    if (asked := problem.settings.tuning.backward.bias_pass) is not None:
+        return asked
+    sharers = math.prod(problem.batch) * problem.heads // math.prod(gradient.shape[:-2])
+    return problem.settings.reproducible or sharers <= (MOST_SPARSE_SHARERS if bundles.has_sparse_rows(problem) else 1)
 
-    def _prefers_one_pass(self) -> bool:
-        problem, settings = self.problem, self.problem.settings
-        if settings.reproducible or any(map(_is_by_query, self.wanted.leaves())):
-            return False
-        # With a few tiles of keys, clearing and rounding a float32 dQ takes longer than two more small matmuls.
-        is_short = 128 < problem.keys <= 512 and problem.key.shape[-1] <= 64 and not settings.dropout_rate
-        is_short &= not any(min(bias.shape[-2:]) > 1 for bias in problem.operands.biases)  # It would be read again.
-        return not is_short if (fused := settings.tuning.backward.fused) is None else fused
 
-    def _wanted_from(self, computes: Pass) -> Operands[ShapeDtypeStruct]:
-        """Those that a launch makes from its dS. It can sum only along its columns."""
-        if computes is Pass.D_BIAS:
-            return self.wanted
-        wanted = self.wanted.replace(scale=None)  # That one comes from dQ.
-        return wanted.where(lambda x, _: computes is Pass.DQ if _is_by_query(x) else Pass.DK in computes)
+def _for_tensors(backward: Backward) -> list[tuple[BackwardSpec, Kernel]]:
+    # A warpgroup has registers for dK and dV together only at the smaller head sizes.
+    if Pass.FUSED.accumulator_width(backward.problem) > 256:
+        return [backward.launch_for(computes) for computes in (Pass.DK, Pass.DV, Pass.DQ)]
+    if fused := _fused(backward):
+        return [fused]
+    return [backward.launch_for(computes) for computes in (Pass.DK | Pass.DV, Pass.DQ)]
 
-    def _candidates(self, computes: Pass) -> Iterator[BackwardSpec]:
-        (problem, d_out, stats, gains), layout = self.inputs, self.architecture.LAYOUT
-        if computes is Pass.DV:  # It needs no dP.
-            stats = stats._replace(delta=None)  # type: ignore[arg-type]
-        choices = problem.settings.tuning.backward.override(self.architecture.backward_tiles(problem, computes))
-        for (rows, columns), unpadded in itertools.product(choices, paddings(problem, self.given, layout)):
-            by_query, by_key = Tensors(problem.query, d_out), Tensors(problem.key, problem.value)
-            if unpadded:
-                by_query, by_key = (
-                    jax.tree.map(unpad, x, Tensors(self.given.key, self.given.value)) for x in (by_query, by_key)
-                )
-            resident, streamed = (by_key, by_query) if computes.keys_are_rows else (by_query, by_key)
-            transposed, granule = computes.keys_are_rows, math.gcd(layout.rows, columns)
-            grid = TileGrid(
-                queries=problem.queries, keys=problem.keys, rows=rows, columns=columns, transposed=transposed
-            )
-            strip = Strip.of(problem, rows=rows, columns=columns, granule=granule, transposed=transposed)
-            relative = strip.build(problem.operands.table, problem.operands.offset) if strip else None
-            aux = AuxInputs(AuxTree(problem.operands.tiled.replace(sinks=None), relative, stats, gains), grid, layout)
-            heads_per_tile = self._heads_per_tile(grid)
-            outputs = self._outputs(computes, aux, strip, heads_per_tile, unpadded)
-            for members, schedule in self._schedules(computes, aux, outputs, problem.heads // heads_per_tile):
-                yield LaunchSpec(
-                    name=f"attention_{NAMES[computes]}",
-                    computes=computes,
-                    problem=problem,
-                    aux=aux,
-                    strip=strip,
-                    resident=Tensors(resident.k_or_q, None) if computes is Pass.DV else resident,
-                    streamed=streamed,
-                    schedule=schedule,
-                    outputs=outputs,
-                    heads_per_tile=heads_per_tile,
-                    unpadded=unpadded,
-                    members=members,
-                    key_splits=grid.shape[1] if computes is Pass.D_BIAS else 1,
-                )
 
-    def _schedules(
-        self, computes: Pass, aux: AuxInputs, outputs: BackwardOutputs[OutputSpec], heads: int
-    ) -> Iterator[tuple[int, Schedule]]:
-        """One for each size of bundle."""
-        problem, cores, (row_tiles, column_tiles) = self.problem, self.target.cores, aux.grid.shape
-        outers = [x.outer for x in jax.tree.leaves((outputs.dense, outputs.d_strip))]
-        if computes is Pass.D_BIAS:
-            yield 1, Schedule(batch_size=1, heads=math.prod(*outers), row_tiles=row_tiles * column_tiles, cores=cores)
-            return
-        most = min(2 * aux.layout.bundle_width // computes.accumulator_width(problem), 2)  # Four spill at any size.
-        asked, work_tiles = problem.settings.tuning.backward.bundle, math.prod(problem.batch) * heads * row_tiles
-        for n in bundles.sizes(problem, aux, most=most, asked=asked, work_tiles=work_tiles, cores=cores):
-            yield (
-                n,
-                Schedule.of(problem, aux, heads=heads, row_tiles=row_tiles, cores=cores, members=n, accumulated=outers),
-            )
+def _fused(backward: Backward) -> tuple[BackwardSpec, Kernel] | None:
+    """The launch of five matmuls, where it is possible and better."""
+    problem, settings, asked = (
+        backward.problem,
+        backward.problem.settings,
+        backward.problem.settings.tuning.backward.fused,
+    )
+    if asked is False or settings.reproducible or any(map(is_by_query, backward.wanted.leaves())):
+        return None
+    try:
+        spec, kernel = backward.launch_for(Pass.FUSED)
+    except NoTilesFit:
+        return None
+    if asked or problem.keys > MOST_SHORT_KEYS:
+        return spec, kernel
+    needs_padding = True in paddings(problem, backward.given, spec.layout) and not spec.unpadded
+    # A second launch would repeat the hashing for dropout, and read a dense bias again.
+    is_cheap_to_repeat = not (settings.dropout_rate or any(map(is_dense, problem.operands.biases)))
+    sums_dq = problem.keys > 128 and problem.key.shape[-1] <= 64 and is_cheap_to_repeat
+    return None if needs_padding or sums_dq else (spec, kernel)
 
-    def _heads_per_tile(self, grid: TileGrid) -> int:
-        """A block sums dK and dV over a whole group, unless that would leave too few work tiles to fill the chip."""
-        problem, group = self.problem, self.problem.group
-        if not grid.transposed or problem.settings.reproducible:
-            return group if grid.transposed else 1
-        work_tiles = math.prod(problem.batch) * problem.key.shape[-2] * grid.shape[0]
-        splits = problem.settings.tuning.backward.splits or -(-2 * self.target.cores // work_tiles)
-        if splits > 1 and problem.queries >= 2048 and not problem.settings.tuning.backward.splits:
-            return 1  # Blocks then share one head's Q, dO and dQ in L2, and long rows repay the extra sums.
-        return max(n for n in range(1, max(group // splits, 1) + 1) if group % n == 0)
 
-    def _outputs(
-        self, computes: Pass, aux: AuxInputs, strip: Strip | None, heads_per_tile: int, unpadded: bool
-    ) -> BackwardOutputs[OutputSpec]:
-        problem, wanted, grid = self.problem, self._wanted_from(computes), aux.grid
+def _run(backward: Backward, spec: BackwardSpec, kernel: Kernel) -> Gradients[Array | None]:
+    """The gradients that one launch computes, and `None` for the others."""
+    problem, specs, gains = backward.given, spec.outputs, backward.inputs.gains
+    block_mask = block_sparsity.classify(backward.problem, spec.grid, spec.strip)
+    if spec.computes is Pass.FUSED and specs.dq and not specs.dq.accumulated:  # Every tile must be written.
+        block_mask = block_mask._replace(nonempty=jnp.ones_like(block_mask.nonempty))
+    outputs = launch(spec, kernel, block_mask)
 
-        def tensor(given: Array, multiple: int, *, accumulated: bool, scaled: bool = True) -> OutputSpec:
-            like = unpad(widen(given), given) if unpadded else widen(given)
-            scaled = scaled and not accumulated
-            shape, dtype = (
-                flat_shape(like.shape, 1 if unpadded else multiple),
-                self.given.query.dtype if scaled else jnp.float32,
-            )
-            return OutputSpec(shape=shape, dtype=dtype, accumulated=accumulated, scaled=scaled, unpadded=unpadded)
+    def restore(
+        x: Array | None, output: OutputSpec | None, like: Array, gain: Array | None, factor: Scalar | None
+    ) -> Array | None:
+        """Without a factor, a gradient that the kernel has not scaled stays in float32."""
+        if x is None or output is None:
+            return None
+        x = x[:, : like.shape[-3], :, : like.shape[-1]].reshape(like.shape)
+        if not output.scaled and gain is not None:
+            x *= per_token(gain[..., :: problem.heads // like.shape[-2], :, :])
+        return x if output.scaled or factor is None else (x * factor).astype(like.dtype)
 
-        def in_place(outer: Shape, *shape: int) -> OutputSpec:
-            return OutputSpec(shape=(math.prod(outer), *shape), dtype=jnp.float32, accumulated=True, outer=outer)
+    scale = scores.scale_of(problem.operands, problem.settings)
+    dropout_gain = dropout.gain(problem.settings.dropout_rate)
+    dq, d_scale = restore(outputs.dq, specs.dq, problem.query, gains.dq if gains else None, None), None
+    if dq is not None and specs.dq and not specs.dq.scaled:
+        dq, d_scale = scores.query_gradients(problem, dq, backward.wanted.scale)
+    return Gradients(
+        query=dq,
+        key=restore(outputs.dk, specs.dk, problem.key, gains.dk if gains else None, scale),
+        value=restore(outputs.dv, specs.dv, problem.value, gains.dv if gains else None, dropout_gain),
+        operands=_operand_gradients(backward, spec, outputs).replace(scale=d_scale),
+    )
 
-        dk, dv = (
-            tensor(x, aux.row_multiple, accumulated=heads_per_tile < problem.group)
-            for x in (self.given.key, self.given.value)
-        )
-        is_wide = self.wanted.scale is not None or problem.settings.keys_are_split
-        if computes is Pass.FUSED:  # With one tile of keys, each tile of dQ is complete at once.
-            accumulated = grid.shape[0] > 1 or is_wide
-            dq = tensor(self.given.query, aux.column_multiple, accumulated=accumulated)
-        else:
-            dq = tensor(self.given.query, aux.row_multiple, accumulated=False, scaled=not is_wide)
 
-        def dense(gradient: ShapeDtypeStruct, operand: Array) -> OutputSpec:
-            outer, (rows, columns) = gradient.shape[:-2], grid.extent
-            spec = in_place(outer, round_up(rows, aux.row_multiple), round_up(columns, max(aux.column_multiple, 32)))
-            if computes is not Pass.D_BIAS:
-                return spec
-            return dataclasses.replace(spec, accumulated=False, dtype=operand.dtype if self.is_final else jnp.float32)
+def _operand_gradients(
+    backward: Backward, spec: BackwardSpec, outputs: BackwardOutputs[Array]
+) -> Operands[Array | None]:
+    problem, wanted = backward.problem, backward.wanted
 
-        by_row = OutputSpec(
-            shape=(math.prod(problem.batch), problem.heads, grid.shape[0] * grid.rows), dtype=jnp.float32
-        )
-        d_strip = ends = None
-        if strip and wanted.table:
-            *outer, height, width = strip.gradient_shape(wanted.table.shape, problem.operands.offset)
-            d_strip = in_place(tuple(outer), grid.shape[0] if problem.settings.reproducible else 1, height, width)
-            ends = RelativeTiles[OutputSpec | None](strip=None, before=by_row, after=by_row)
-        return BackwardOutputs(
-            dk=dk if Pass.DK in computes else None,
-            dv=dv if Pass.DV in computes else None,
-            dq=dq if Pass.DQ in computes else None,
-            dense=map_present(dense, wanted.tiled.where(lambda x, _: _is_dense(x)), problem.operands),
-            d_strip=d_strip,
-            sums=Sums(wanted.tiled.map(lambda x, _: None if _is_dense(x) else by_row), ends),
-        )
+    def from_rows(x: Array) -> Array:
+        return spec.grid.orient(x[..., : spec.grid.extent[0]].reshape(*problem.batch, problem.heads, -1, 1))
 
-    def _run(self, spec: BackwardSpec, kernel: Kernel) -> Gradients[Array | None]:
-        """The gradients that one launch computes, and `None` for the others."""
-        problem, specs, gains = self.given, spec.outputs, self.inputs.gains
-        block_mask = block_sparsity.classify(self.problem, spec.grid, spec.strip)
-        if spec.computes is Pass.FUSED and specs.dq and not specs.dq.accumulated:  # Every tile must be written.
-            block_mask = block_mask._replace(nonempty=jnp.ones_like(block_mask.nonempty))
-        outputs = launch(spec, kernel, block_mask)
+    def from_dense(x: Array, like: ShapeDtypeStruct) -> Array:
+        rows, columns = spec.grid.extent
+        return spec.grid.orient(x[:, :rows, :columns]).reshape(like.shape).astype(like.dtype)
 
-        def restore(
-            x: Array | None, output: OutputSpec | None, like: Array, gain: Array | None, factor: Scalar | None
-        ) -> Array | None:
-            """Without a factor, a gradient that the kernel has not scaled stays in float32."""
-            if x is None or output is None:
-                return None
-            x = x[:, : like.shape[-3], :, : like.shape[-1]].reshape(like.shape)
-            if not output.scaled and gain is not None:
-                x *= per_token(gain[..., :: problem.heads // like.shape[-2], :, :])
-            return x if output.scaled or factor is None else (x * factor).astype(like.dtype)
-
-        scale, dropout_gain = (
-            scores.scale_of(problem.operands, problem.settings),
-            dropout.gain(problem.settings.dropout_rate),
-        )
-        dq, d_scale = restore(outputs.dq, specs.dq, problem.query, gains.dq if gains else None, None), None
-        if dq is not None and specs.dq and not specs.dq.scaled:
-            dq, d_scale = scores.query_gradients(problem, dq, self.wanted.scale)
-        return Gradients(
-            query=dq,
-            key=restore(outputs.dk, specs.dk, problem.key, gains.dk if gains else None, scale),
-            value=restore(outputs.dv, specs.dv, problem.value, gains.dv if gains else None, dropout_gain),
-            operands=self._operand_gradients(spec, outputs).replace(scale=d_scale),
-        )
-
-    def _operand_gradients(self, spec: BackwardSpec, outputs: BackwardOutputs[Array]) -> Operands[Array | None]:
-        problem, wanted = self.problem, self.wanted
-
-        def from_rows(x: Array) -> Array:
-            return spec.grid.orient(x[..., : spec.grid.extent[0]].reshape(*problem.batch, problem.heads, -1, 1))
-
-        def from_dense(x: Array, like: ShapeDtypeStruct) -> Array:
-            rows, columns = spec.grid.extent
-            return spec.grid.orient(x[:, :rows, :columns]).reshape(like.shape).astype(like.dtype)
-
-        sums = jax.tree.map(from_rows, outputs.sums)
-        gradients = fill_in(
-            map_present(from_dense, outputs.dense, wanted),
-            map_present(lambda x, like: sum_to(x, like.shape), sums.operands, wanted),
-        )
-        if spec.strip and wanted.table and spec.outputs.d_strip and outputs.d_strip is not None:
-            d_strip = outputs.d_strip.sum(1).reshape(*spec.outputs.d_strip.outer, *outputs.d_strip.shape[-2:])
-            d_table = spec.strip.fold(
-                sums.relative._replace(strip=d_strip), wanted.table.shape, problem.operands.offset
-            )
-            return gradients.replace(table=d_table)
-        return gradients
+    sums = jax.tree.map(from_rows, outputs.sums)
+    gradients = fill_in(
+        map_present(from_dense, outputs.dense, wanted),
+        map_present(lambda x, like: sum_to(x, like.shape), sums.operands, wanted),
+    )
+    if spec.strip and wanted.table and spec.outputs.d_strip and outputs.d_strip is not None:
+        d_strip = outputs.d_strip.sum(1).reshape(*spec.outputs.d_strip.outer, *outputs.d_strip.shape[-2:])
+        d_table = spec.strip.fold(sums.relative._replace(strip=d_strip), wanted.table.shape, problem.operands.offset)
+        return gradients.replace(table=d_table)
+    return gradients

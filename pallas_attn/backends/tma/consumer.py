@@ -96,10 +96,11 @@ class Consumer:
 
     def turn(self, n: Array, member: int) -> Array:
         """A count of bundles as one of their members, which is how all pipelines but that of the biases count."""
-        if self.spec.members == 1:
-            return n
-        # The last term is zero. Knowing a member's stage, the compiler would hoist its addresses and spill them.
-        return n * self.spec.members + member + (n >> 30)
+        return n if self.spec.members == 1 else self.varying(n * self.spec.members + member, n)
+
+    def varying(self, x: Array, count: Array) -> Array:
+        """`x`, plus a zero that no compiler can see through. A bundle has no registers for hoisted addresses."""
+        return x if self.spec.members == 1 else x + (count >> 30)
 
     def residents(self, work: Array) -> Tensors[Ref]:
         """This warpgroup's rows of the resident tensors."""
@@ -109,8 +110,7 @@ class Consumer:
     def anchored(self, step: Array) -> "Consumer":
         """Makes addresses seem to depend on the step. Hoisted out of a loop, they would take registers and spill."""
         index, _ = lax.optimization_barrier((self.index, step))
-        if self.spec.members > 1:
-            index += step >> 30
+        index = self.varying(index, step)
         return dataclasses.replace(self, index=index & 3)  # The mask gives the compiler back its range.
 
     def step(self, tile: HeadTile, n: Array, masked: bool, member: int = 0) -> Step:
