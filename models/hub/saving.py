@@ -1,11 +1,12 @@
 """`save`: a model as a folder that `load` and transformers both open."""
 
+import contextlib
 import dataclasses
 import json
 import re
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -40,7 +41,9 @@ def save(model: Architecture, folder: str | Path, *, extra_files: Mapping[str, b
     prefix = family.prefix if has_head else ""
     tensors = weights.disassemble(family, model)
     tensors = {name if _HEADS.match(name) else prefix + name: x for name, x in tensors.items()}
-    files = _companions(model.source, embeds=not model.config.labels) if model.source else {}
+    files = (
+        _companions(model.source, embeds=isinstance(model, Encoder) and not model.config.labels) if model.source else {}
+    )
     files |= {**(extra_files or {}), "config.json": f"{json.dumps(settings.values, indent=2)}\n".encode()}
     with replacing(path) as new:
         for name, contents in files.items():
@@ -88,13 +91,23 @@ def _differences(ours: Config, read_back: Config) -> list[str]:
 
 def _companions(source: Source, *, embeds: bool) -> dict[str, bytes]:
     """Those that can still be read. The weights may be hours of work, and are saved whatever is missing."""
-    found: dict[str, bytes] = {}
-    try:
-        files = Files(source.location, source.commit)
-        for name in [*_TOKENIZER_FILES, "generation_config.json"]:
-            found |= {name: path.read_bytes()} if (path := files.find(name)) else {}
-        for name in recipe.file_names(files) if embeds else []:
-            found |= {name: path.read_bytes()} if (path := files.find(name)) else {}
-    except (OSError, ValueError) as error:
-        warnings.warn(f"Saving without some of the small files of {source.location}: {error}", stacklevel=3)
+    found, problems = {}, list[Exception]()
+
+    @contextlib.contextmanager
+    def noting_problems() -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            problems.append(error)
+
+    with noting_problems():
+        files, names = Files(source.location, source.commit), [*_TOKENIZER_FILES, "generation_config.json"]
+        with noting_problems():
+            names += recipe.file_names(files) if embeds else []
+        for name in names:
+            with noting_problems():
+                if path := files.find(name):
+                    found[name] = path.read_bytes()
+    if problems:
+        warnings.warn(f"Saving without some of the small files of {source.location}: {problems[0]}", stacklevel=3)
     return found

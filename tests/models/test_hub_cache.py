@@ -95,3 +95,11 @@ def test_a_revision_gives_its_own_weights_tokenizer_and_recipe(cached, copy):
         models.load(NAME, revision="never")
     with pytest.raises(ValueError, match="is a folder, which has no revisions"):
         models.load(copy("gpt2"), revision="older")
+
+
+def test_a_save_takes_every_small_file_that_a_partly_filled_cache_has(cached, tmp_path):
+    snapshot = cached("mpnet", OPTIONAL)
+    with pytest.warns(UserWarning, match="Saving without some .* is not in the cache"):
+        models.save(models.load(NAME), tmp_path / "out")
+    for file in ["tokenizer.json", *OPTIONAL]:
+        assert (tmp_path / "out" / file).read_bytes() == (snapshot / file).read_bytes()

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -66,3 +68,14 @@ def test_a_chat_model_answers_a_question_as_the_oracle_does(name, capsys):
     )
     assert capsys.readouterr().out == chat["answer"] + "\n"
     assert "Paris" in chat["answer"]
+
+
+@pytest.mark.parametrize(
+    ("name", "page"), [("distilbert/distilgpt2", "models"), ("answerdotai/ModernBERT-base", "models-training")]
+)
+def test_the_manuals_examples_run_as_they_stand(name, page, pytestconfig, tmp_path, monkeypatch):
+    manual = (pytestconfig.rootpath / f"docs/{page}.md").read_text(encoding="utf-8")
+    examples = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.S))
+    assert name in examples
+    monkeypatch.chdir(tmp_path)
+    exec(examples, {})
