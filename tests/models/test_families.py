@@ -24,8 +24,8 @@ def test_padding_on_either_side_changes_nothing(name):
         assert difference(oracle.output(oracle.load(name), batch), oracle.expected(name)["output"]) < oracle.TOLERANCE
 
 
-# T5 and Switch have theirs checked among the incidents.
-@pytest.mark.parametrize("name", slow_but({*oracle.TINY} - {"t5", "switch"}, QUICK_GRADIENTS))
+# The T5s and Switch have theirs checked among the incidents.
+@pytest.mark.parametrize("name", slow_but({*oracle.TINY} - {"t5", "t5-gated", "switch"}, QUICK_GRADIENTS))
 def test_every_weight_has_the_oracles_gradient(name):
     value, gradients = jax.value_and_grad(oracle.objective)(oracle.load(name), oracle.packed(oracle.documents(name)))
     np.testing.assert_allclose(value, oracle.expected(name)["objective"], rtol=oracle.TOLERANCE)
