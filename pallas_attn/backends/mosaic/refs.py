@@ -62,8 +62,13 @@ def barriers(count: int = 1, *, arrivals: int = 1) -> Ref:
 
 def size_of(scratch: object) -> int:
     """Bytes of shared memory. Pallas aligns each buffer to 1 KiB, and the barriers take less than half of one."""
-    buffers = (x for x in jax.tree.leaves(scratch) if getattr(x, "memory_space", None) == plgpu.SMEM)
-    return 512 + sum(round_up(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize, 1024) for x in buffers)
+
+    def size(buffer: Ref) -> int:
+        if aliases := getattr(buffer, "refs", None):
+            return max(map(size, aliases))
+        return round_up(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize, 1024)
+
+    return 512 + sum(size(x) for x in jax.tree.leaves(scratch) if getattr(x, "memory_space", None) == plgpu.SMEM)
 
 
 def span(start: Index, size: int, multiple: int | None = None) -> Cut:
