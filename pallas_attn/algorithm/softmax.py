@@ -60,20 +60,23 @@ class OnlineSoftmax:
     # Whether each score takes one fused multiply-add. The weights are then relative to `_base`, a rounding
     # that is too coarse for scores far beyond 1e8, so unbounded scores go without.
     fused: bool = dataclasses.field(metadata={"static": True})
-    headroom: int = dataclasses.field(metadata={"static": True})
+    dtype: DTypeLike = dataclasses.field(metadata={"static": True})  # That in which the weights multiply the values.
     stale_max: Array | None = None  # If it is lazy: the earlier maximum that the weights are still relative to.
     exp2: Callable[[Array], Array] = dataclasses.field(default=jnp.exp2, metadata={"static": True})  # For the weights.
 
     @staticmethod
     def start(zeros: Array, dtype: DTypeLike, *, fused: bool, has_unit: bool = False) -> "OnlineSoftmax":
-        """`dtype` is that in which the weights multiply the values."""
         return OnlineSoftmax(
             row_max=zeros + LOWEST,
             row_sum=zeros,
             unit=zeros if has_unit else None,
             fused=fused,
-            headroom=FLOAT16_HEADROOM if dtype == jnp.float16 else 0,
+            dtype=jnp.dtype(dtype),
         )
+
+    @property
+    def headroom(self) -> int:
+        return FLOAT16_HEADROOM if self.dtype == jnp.float16 else 0
 
     def lazy(self, exp2: Callable[[Array], Array]) -> "OnlineSoftmax":
         """One whose `rescale` is exactly 1 at most steps. Its statistics still have the true maximum."""
@@ -84,13 +87,10 @@ class OnlineSoftmax:
         row_max = jnp.maximum(self.row_max, scores.max(-1))
         softmax = dataclasses.replace(self, row_max=row_max, stale_max=self._next_stale_max(row_max, units))
         if self.fused:
-            base = self._base(softmax._level, units)
-            rescale = jnp.exp2(self._base(self._level, units) - base)
-            exponents = scores * units.rate - spread(base)
+            rescale = jnp.exp2(self._base(self._level, units) - self._base(softmax._level, units))
         else:
             rescale = jnp.exp2((self._level - softmax._level) * units.rate)
-            exponents = (scores - spread(softmax._level)) * units.rate
-            exponents = exponents + self.headroom if self.headroom else exponents
+        exponents = softmax._exponents(scores, units, spread)
         return Absorbed(dataclasses.replace(softmax, row_sum=self.row_sum * rescale), self.exp2(exponents), rescale)
 
     def count(self, rounded_weights: Array) -> "OnlineSoftmax":
@@ -103,9 +103,13 @@ class OnlineSoftmax:
 
     def finish(self, units: Units, sink: Array | None) -> tuple[Array, SoftmaxStats[Array]]:
         """The factor that normalises the sum of weighted values, and the statistics."""
-        log_sum = jnp.log2(self.row_sum)
-        if self.stale_max is not None:
-            log_sum -= (self.row_max - self.stale_max) * units.rate
+        if self.stale_max is None:
+            log_sum = jnp.log2(self.row_sum)
+        else:
+            # The greatest weight is no power of two here. Its rounding would scale all of a sharp row's gradients.
+            greatest = jnp.exp2(self._exponents(self.row_max, units, lambda x: x))
+            rounding = greatest.astype(self.dtype).astype(greatest.dtype) - greatest
+            log_sum = jnp.log2(self.row_sum - rounding) - (self.row_max - self.stale_max) * units.rate
         if self.fused:
             log_sum -= self._level * units.rate - self._base(self._level, units)
         elif self.headroom:
@@ -122,6 +126,12 @@ class OnlineSoftmax:
     def _level(self) -> Array:
         """The score that the weights are relative to."""
         return self.row_max if self.stale_max is None else self.stale_max
+
+    def _exponents(self, scores: Array, units: Units, spread: Spread) -> Array:
+        if self.fused:
+            return scores * units.rate - spread(self._base(self._level, units))
+        exponents = (scores - spread(self._level)) * units.rate
+        return exponents + self.headroom if self.headroom else exponents
 
     def _next_stale_max(self, row_max: Array, units: Units) -> Array | None:
         if self.stale_max is None:
