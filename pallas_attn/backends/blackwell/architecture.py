@@ -33,14 +33,17 @@ def unsupported(problem: Problem, target: Target) -> str | None:
 
 
 def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
-    return [(256, 128), (256, 64)] * (problem.queries > ROWS) + [(128, 128), (128, 64)]
+    """Two scorers visit the same tiles, which wastes work where a row sees few."""
+    rules, left = problem.operands.where(lambda _, declaration: declaration.hides).leaves(), problem.settings.left
+    has_long_rows = all(x.shape[-2] == 1 for x in rules) and (left is None or left >= 1024)
+    return [(256, 128), (256, 64)] * (problem.queries > ROWS and has_long_rows) + [(128, 128), (128, 64)]
 
 
 def backward_tiles(problem: Problem, computes: Pass) -> list[tuple[int, int]]:
     if computes is Pass.D_BIAS:  # A bias's gradient comes from the pass for dK.
         return []
     if computes is Pass.FUSED:  # A step's queries are the rows of the matmul for dQ.
-        return [(128, 128)]
+        return [(128, 128), (128, 64)] if problem.key.shape[-1] == 128 else [(128, 128)]
     return [(128, 128), (128, 64), (128, 32)]
 
 
@@ -52,9 +55,9 @@ def _pipelines(spec: Spec, choices: list[Depths], stages: int | None) -> Iterato
     return (Pipeline(spec, depths, swizzle) for depths in choices)
 
 
-def _epilogue(warpgroups: int, row_bytes: int, size: int, dtype: DTypeLike) -> Ref:
+def _epilogue(warpgroups: int, row_bytes: int, size: int, dtype: DTypeLike, rows: int = ROWS) -> Ref:
     """A panel for each warpgroup, for tiles whose width is a multiple of `size`."""
-    return matrices((warpgroups, 1, ROWS, math.gcd(size, row_bytes // jnp.dtype(dtype).itemsize)), dtype)
+    return matrices((warpgroups, 1, rows, math.gcd(size, row_bytes // jnp.dtype(dtype).itemsize)), dtype)
 
 
 def _first_that_fits(kernels: Iterator[Kernel], target: Target) -> Kernel | None:
@@ -90,7 +93,7 @@ def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
         Depths(resident=1, k_or_q=3, v_or_do=2, biases=2),
         Depths(resident=1, k_or_q=2, v_or_do=2, biases=2),
     ]
-    if (spec.grid.rows, columns) == (128, 64):  # The last resort. Otherwise smaller tiles are the lesser evil.
+    if scorers == 1:  # Two would wait for each other at a single stage.
         choices += [Depths(resident=1, k_or_q=2, v_or_do=n, biases=1) for n in (2, 1)]
     pipelines = _pipelines(spec, choices, spec.problem.settings.tuning.forward.stages)
     return _first_that_fits((build(pipeline, n) for pipeline in pipelines for n in (128, 64)), target)
@@ -103,7 +106,7 @@ def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
     has_own_dq = is_fused and columns_used + size <= COLUMNS
     if (spec.grid.rows, columns) not in backward_tiles(problem, spec.computes):
         return None
-    if columns_used > COLUMNS or (is_fused and size > columns):
+    if columns_used > COLUMNS or (is_fused and not has_own_dq and size > columns):
         return None
     if problem.settings.reproducible and outputs.d_strip and scorers > 1:  # Both would add to the ends of the strip.
         return None
@@ -122,7 +125,7 @@ def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
         scratch = backward.Scratch(
             scores=tensor_memory.overwritten(columns, dtype),
             d_scores=tensor_memory.overwritten(columns, dtype),
-            own_dq=tensor_memory.accumulator(size) if has_own_dq else None,
+            own_dq=tensor_memory.accumulator(size, rows=columns) if has_own_dq else None,
             gradients=jax.tree.map(lambda x: tensor_memory.accumulator(x.shape[-1]), kept),
             handoffs=backward.Handoffs(
                 scored=handoffs(),
@@ -135,10 +138,10 @@ def backward_kernel(spec: BackwardSpec, target: Target) -> Kernel | None:
             ),
             buffers=(panels, *exchange) if has_own_dq else compat.aliased(panels, *exchange),
             dense_epilogue=_epilogue(scorers, row_bytes, 32, jnp.float32) if has_dense else None,
-            dq_epilogue=_epilogue(1, row_bytes, backward.dq_held(spec), dq.dtype) if dq else None,
+            dq_epilogue=_epilogue(1, row_bytes, backward.dq_held(spec), dq.dtype, columns) if dq else None,
             sums=Stages.allocate(relayed, 1, writes=1, readers=1) if sums and scorers > 1 else None,
         )
-        storer = Role(backward.store_dq, releases=("k_or_q",), registers=backward.dq_held(spec) + 24)
+        storer = Role(backward.store_dq, releases=("k_or_q",), registers=backward.dq_held(spec) * columns // ROWS + 24)
         return kernel_for(
             pipeline,
             scratch,

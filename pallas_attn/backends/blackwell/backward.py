@@ -57,7 +57,8 @@ class Scratch(NamedTuple):
     @property
     def dq(self) -> Ref:
         d_weights, _ = self.d_scores
-        return d_weights if self.own_dq is None else self.own_dq
+        assert self.gradients.dk_or_dq is not None
+        return d_weights.at[:, : self.gradients.dk_or_dq.shape[1]] if self.own_dq is None else self.own_dq
 
 
 def share_of(spec: Spec) -> int:
@@ -73,7 +74,7 @@ def dq_held(spec: Spec) -> int:
     """The columns of dQ that the storer takes at once. The scorers need its registers unless scores are plain."""
     size, settings = spec.problem.key.shape[-1], spec.problem.settings
     is_plain = not (settings.soft_cap or settings.dropout_rate or len(jax.tree.leaves(spec.outputs)) > 3)
-    return size if size <= 64 or (is_plain and size <= 128) else math.gcd(size, 64)
+    return size if size <= 64 or is_plain or scorers_of(spec) == 1 else math.gcd(size, 64)
 
 
 def issue(issuer: Worker, _: BackwardOutputs[Output], scratch: Scratch) -> None:
@@ -124,7 +125,7 @@ def issue(issuer: Worker, _: BackwardOutputs[Output], scratch: Scratch) -> None:
             if is_fused:
                 if not dq_overwrites_dp:
                     wait_for_dq_to_leave(n)
-                (_, exchange), dq = scratch.buffers, scratch.dq.at[:, : key.shape[1]]
+                (_, exchange), dq = scratch.buffers, scratch.dq
                 plgpu.tcgen05_mma(dq, exchange.transpose((1, 0)), key, handoffs.dq_ready, accumulate=False)  # dS·K
 
         def run_head(head: Array, first: Array) -> Array:
@@ -155,6 +156,8 @@ def _take(worker: Worker, work: Array, head: Array) -> HeadTile:
 
 
 def _load(source: Ref, start: Index, width: int) -> Array:
+    if source.shape[0] < ROWS:  # Its columns are folded into the other rows, so it can only be loaded whole.
+        return plgpu.async_load_tmem(source, layout=plgpu.Layout.WGMMA)
     return plgpu.async_load_tmem(source.at[:, span(start, width)], layout=LAYOUT.matrix)
 
 

@@ -16,8 +16,8 @@ from pallas_attn.backends.mosaic.refs import Ref
 ROWS, COLUMNS = 128, 512  # Of 32 bits each.
 
 
-def accumulator(columns: int) -> Ref:
-    return cast(Ref, plgpu.TMEM((ROWS, columns), jnp.float32))
+def accumulator(columns: int, rows: int = ROWS) -> Ref:
+    return cast(Ref, plgpu.TMEM((rows, columns), jnp.float32))
 
 
 def overwritten(columns: int, dtype: DTypeLike) -> Iterable[Ref]:
