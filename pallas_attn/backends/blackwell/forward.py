@@ -3,6 +3,7 @@
 With 256 rows, each slot belongs to one scorer. With 128, the only scorer's steps alternate between them.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -141,7 +142,12 @@ def score(scorer: Worker, outputs: Attended[Output], scratch: Scratch) -> None:
             plgpu.barrier_wait(slot.scored)
             scored = scorer.score(step, n, _load(slot.scores))
             scorer.shared.k_or_q.release(n)
-            softmax, weights, factors = step.absorb(softmax, scored, count=not spec.counts_late)
+            # Two scorers have only a few masked steps, which come first. They hold the diagonal, and so most sharp
+            # rows' greatest weight, which an eager softmax makes exact.
+            is_eager = masked and spec.grid.rows > ROWS
+            before = dataclasses.replace(softmax, stale_max=None, exp2=jnp.exp2) if is_eager else softmax
+            after, weights, factors = step.absorb(before, scored, count=not spec.counts_late)
+            softmax = after.lazy(softmax.exp2) if is_eager else after
             weights = weights.astype(dtype)
             plgpu.async_store_tmem(slot.weights, weights)
             pl.when(i > 0)(lambda: rescale(factors))
