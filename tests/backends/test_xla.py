@@ -33,12 +33,12 @@ def tiles(rows, columns):
 
 @slow
 @pytest.mark.parametrize("without", ["relative", "offset"])
-@pytest.mark.parametrize("heads_in_a_step", [2, 6])
+@pytest.mark.parametrize("heads_in_a_step", [9, 9 * 17])
 def test_every_option_where_steps_overlap_on_every_axis(device, monkeypatch, heads_in_a_step, without):
     elements = heads_in_a_step * (14 * 10 + 24 * 16)
     for name in ("CPU", "ACCELERATOR"):
         monkeypatch.setattr(tiling, name, getattr(tiling, name)._replace(elements=elements, enough=elements))
-    q, k, v = qkv(B=3, T=19, S=37, H=6, K=3, D=8, dtype="float32")
+    q, k, v = qkv(B=17, T=19, S=37, H=34, K=17, D=8, dtype="float32")
     options = options_for([name for name in OPTIONS if name != without], q, k)
     check("xla", q, k, v, tuning=tiles(8, 10), precision="highest", **options)
 
@@ -72,6 +72,25 @@ def test_decoding_takes_all_rows_at_once_and_only_the_tiles_that_they_see(device
     problem = problem_of(q, k, v, tuning=tiles(1, 64), **rules)
     jax.block_until_ready(jax.jit(lambda problem: xla.forward(problem, Target.of()))(problem))
     assert steps == [16, 16]
+
+
+@pytest.mark.parametrize("device", ["gpu"], indirect=True)
+def test_a_row_that_waits_for_others_reads_nothing(device):
+    q, k, v = qkv(B=2, T=1, S=64, D=8, dtype="float32")
+    options = {"query_offset": np.array([63, 40]), "local_window_size": (15, 0), "precision": "highest"}
+    want = dot_product_attention(q, k, v, implementation="reference", **options)
+    v[:, :16] = np.nan
+    assert_close(dot_product_attention(q, k, v, implementation="xla", tuning=tiles(1, 16), **options), want, 2e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 2)], ids=str)
+def test_the_smallest_pools_without_a_batch(shape):
+    q, pool, table = normal(0, 2, 2, 8, dtype="float32"), normal(1, *shape, 1, 8, dtype="float32"), np.array([2, 0, 1])
+    paged = Paged(pool, table % len(pool))
+    k, options = pool[paged.table].reshape(-1, 1, 8), {"return_residual": True, "precision": "highest"}
+    got = dot_product_attention(q, paged, paged, implementation="xla", **options)
+    for a, b in zip(got, dot_product_attention(q, k, k, implementation="reference", **options), strict=True):
+        assert_close(a, b, 2e-5)
 
 
 def to_tf32(x):

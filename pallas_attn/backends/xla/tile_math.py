@@ -71,14 +71,15 @@ class TileMath:
             steps=jnp.arange(place.keys.size, dtype=jnp.int32),
             spread=lambda x: x,
         )
+        in_use = jnp.ones((place.keys.size, 1, 1), bool)  # Along the axes of a tile of keys.
+        if operands.key_lengths is not None:
+            in_use &= frame.steps[:, None, None] + frame.origin < operands.key_lengths
         if place.keys.overlap is not None:
-            own = frame.steps >= _as_operand(place.keys.overlap)
+            own = frame.steps[None, None] >= _as_operand(place.keys.overlap)
             operands = operands.replace(mask=own if operands.mask is None else operands.mask & own)
+            in_use &= own.swapaxes(-1, -3)
         if self.relative is not None:
             operands = operands.replace(table=place.take(self.relative, *self.in_strip(place, frame)))
-        in_use = (
-            True if operands.key_lengths is None else frame.steps[:, None, None] + frame.origin < operands.key_lengths
-        )
         key = self.factor(jnp.where(in_use, self._read(place, problem.key, problem.key_storage), 0))
         value = self.factor(jnp.where(in_use, self._read(place, problem.value, problem.value_storage), 0))
         products, units = self.per_head("td,sd->ts", query, key), scores.Units.of(problem, operands)

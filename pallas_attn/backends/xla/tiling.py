@@ -36,9 +36,18 @@ def _even_size(length: int, most: int) -> int:
     return -(-length // -(-length // max(most, 1)))
 
 
+def _chunk_size(length: int, most: int) -> int:
+    """What the last chunk overlaps is computed twice, which counts when there are few."""
+    size = _even_size(length, most)
+    while -length % size * 16 > length:
+        size = _even_size(length, size - 1)
+    return size
+
+
 def _grid(problem: Problem, tiles: Tiles, limits: Limits) -> TileGrid:
-    rows = _even_size(problem.queries, tiles.rows or min(limits.side, limits.elements // (problem.group * limits.side)))
-    columns = limits.side
+    is_sparse = problem.settings.left is not None or problem.operands.where(lambda _, declared: declared.hides).leaves()
+    columns = side = limits.side // 2 if is_sparse else limits.side  # Smaller tiles follow a mask more closely.
+    rows = _even_size(problem.queries, tiles.rows or min(side, limits.elements // (problem.group * side)))
     if rows * problem.group < FEWEST_KEYS:  # Decoding: all rows of the batch go at once, as far as any is filled.
         for_each_key = math.prod(problem.batch) * problem.key.shape[-2] * (rows * problem.group + _widths(problem))
         columns = min(max(limits.elements // for_each_key, FEWEST_KEYS), limits.most_keys)
@@ -48,6 +57,16 @@ def _grid(problem: Problem, tiles: Tiles, limits: Limits) -> TileGrid:
 
 def _widths(problem: Problem) -> int:
     return problem.key.shape[-1] + problem.value.shape[-1]
+
+
+def _chunk(problem: Problem, grid: TileGrid, limits: Limits, one_by_one: Shape) -> Shape:
+    """Batch axes go one row at a time where `one_by_one` is above 1."""
+    rows = grid.rows * problem.group
+    for_each_head = rows * grid.columns + (rows + grid.columns) * _widths(problem)
+    chunk = [_chunk_size(problem.key.shape[-2], limits.elements // for_each_head)]
+    for length, apart in zip(problem.batch[::-1], one_by_one[::-1], strict=True):
+        chunk.insert(0, 1 if apart > 1 else _chunk_size(length, limits.enough // (for_each_head * math.prod(chunk))))
+    return tuple(chunk)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,11 +79,8 @@ class Tiling:
 
     @staticmethod
     def of(problem: Problem, target: Target, *, is_backward: bool) -> "Tiling":
-        limits, operands, tuning = (
-            CPU if target.platform == "cpu" else ACCELERATOR,
-            problem.operands,
-            problem.settings.tuning,
-        )
+        operands, tuning = problem.operands, problem.settings.tuning
+        limits = CPU if target.platform == "cpu" else ACCELERATOR
         grid = _grid(problem, tuning.backward if is_backward else tuning.forward, limits)
         # A lone tile of keys needs no plan, except in a ring, whose steps have offsets and may be wholly hidden.
         has_plan = grid.shape[1] > 1 or operands.offset is not None
@@ -75,17 +91,8 @@ class Tiling:
             one_by_one.append(nonempty.shape[:-3])
         if is_backward and operands.table is not None and operands.offset is not None:
             one_by_one.append(operands.offset.shape[:-3])  # Each row adds to its own part of the table's gradient.
-        rows = grid.rows * problem.group
-        for_each_head = rows * grid.columns + (rows + grid.columns) * _widths(problem)
-        chunk, room = (
-            [_even_size(problem.key.shape[-2], limits.elements // for_each_head)],
-            limits.enough // for_each_head,
-        )
-        for length, apart in zip(problem.batch[::-1], jnp.broadcast_shapes(*one_by_one)[::-1], strict=True):
-            chunk.insert(0, 1 if apart > 1 else _even_size(length, room // math.prod(chunk)))
-        return Tiling(
-            problem=problem, grid=grid, chunk=tuple(chunk), nonempty=nonempty, rows_walk_apart=not is_backward
-        )
+        chunk = _chunk(problem, grid, limits, jnp.broadcast_shapes(*one_by_one))
+        return Tiling(problem=problem, grid=grid, chunk=chunk, nonempty=nonempty, rows_walk_apart=not is_backward)
 
     def each_row_of_tiles[C](self, body: Callable[[Place, C], C], carry: C) -> C:
         """Goes backwards, so that where places overlap, the owner writes last."""
@@ -97,14 +104,11 @@ class Tiling:
 
         def step(n: Array, carry: C) -> C:
             # Not `unravel_index`: a CPU's fused loops would repeat its checks for each element.
-            indices = [
-                lax.rem(lax.div(steps - 1 - n, stride), count) for stride, count in zip(strides, counts, strict=True)
-            ]
+            indices = map(lax.rem, (lax.div(steps - 1 - n, stride) for stride in strides), counts)
             *batch, key_heads, queries = map(Span.numbered, indices, sizes, lengths)
             keys = Span(0, self.grid.columns)
-            return body(
-                Place(batch=tuple(batch), key_heads=key_heads, group=problem.group, queries=queries, keys=keys), carry
-            )
+            place = Place(batch=tuple(batch), key_heads=key_heads, group=problem.group, queries=queries, keys=keys)
+            return body(place, carry)
 
         return step(jnp.int32(0), carry) if steps == 1 else lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, carry)
 
@@ -123,8 +127,7 @@ class Tiling:
             if tile.size > 1:  # A row that has finished waits on a tile of which it owns nothing.
                 overlap = 0 if keys.overlap is None else keys.overlap
                 keys = keys._replace(overlap=jnp.where(to_visit.any(-1, keepdims=True), overlap, columns))
-            return to_visit & (jnp.arange(to_visit.shape[-1]) != tile), body(
-                dataclasses.replace(place, keys=keys), carry
-            )
+            carry = body(dataclasses.replace(place, keys=keys), carry)
+            return to_visit & (jnp.arange(to_visit.shape[-1]) != tile), carry
 
         return lax.fori_loop(jnp.int32(0), to_visit.sum(-1, dtype=jnp.int32).max(), step, (to_visit, carry))[1]
