@@ -70,6 +70,7 @@ def test_a_cache_for_other_windows_is_refused():
         oracle.load("gemma2").extend(oracle.load("mistral").init_cache(1, 8), [[1]])
 
 
+@pytest.mark.slow
 def test_a_rejected_draft_leaves_no_trace_in_the_cache_that_it_extended():
     model, [row, *_] = oracle.load("mistral"), oracle.documents("mistral")["input_ids"]
     expected = oracle.expected("mistral")["output"]

@@ -17,7 +17,9 @@ def test_every_layer_of_a_packed_row_matches(name):
         assert difference(x, expected[layer]) < oracle.TOLERANCE, layer
 
 
-@pytest.mark.parametrize("name", ["xlm-roberta", "llama", "bigcode", "bloom", "switch", "modernbert"])
+@pytest.mark.parametrize(
+    "name", ["xlm-roberta", "llama", "bigcode", "bloom", pytest.param("switch", marks=pytest.mark.slow), "modernbert"]
+)
 def test_padding_on_either_side_changes_nothing(name):
     for left in (False, True):
         batch = oracle.padded(oracle.documents(name), left)

@@ -34,7 +34,7 @@ def test_a_padded_batch_generates_what_the_oracle_does(name, kind, left):
     assert found.tolist() == expected[kind].tolist()
 
 
-@pytest.mark.parametrize("name", ["gpt2", "switch", "fire"])
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("switch", marks=pytest.mark.slow), "fire"])
 def test_chunks_of_any_length_and_padding_extend_a_cache_to_the_uncached_logits(name):
     model = new_model(positions="fire", max_distance=4, layers=1) if name == "fire" else oracle.load(name)
     documents = oracle.documents("switch" if name == "switch" else "gpt2")
@@ -100,7 +100,7 @@ def test_a_bad_request_is_named(options, message):
         models.generate(oracle.load("gpt2"), [[1, 2, 3]], **{"max_new_tokens": 2} | options)
 
 
-@pytest.mark.parametrize("num_beams", [1, 2])
+@pytest.mark.parametrize("num_beams", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_logits_that_turn_nan_on_the_way_are_an_error_and_not_a_token(num_beams):
     model = new_model(layers=1, positions="learned", max_positions=4, implementation="reference")
     generate = functools.partial(models.generate, max_new_tokens=4, num_beams=num_beams)
