@@ -92,7 +92,7 @@ def classify(problem: Problem, grid: TileGrid, strip: Strip | None = None) -> Bl
     for formula in operands.mask_formulas:
         everywhere, anywhere = _bounds(grid, formula)
         rules.append(BlockMask(anywhere, everywhere))
-    for bias in hiding_biases(problem):
+    for bias in _hiding_biases(problem):
         greatest = _bounds(grid, bias).high if isinstance(bias, Formula) else grid.reduce(bias, jnp.max, -jnp.inf)
         rules.append(BlockMask(nonempty=~(greatest.astype(jnp.float32) <= LOWEST), full=jnp.bool(True)))
     for outliers in (operands.query_outliers, operands.key_outliers, operands.value_outliers):
@@ -107,7 +107,7 @@ def classify(problem: Problem, grid: TileGrid, strip: Strip | None = None) -> Bl
     return BlockMask(nonempty, full & nonempty)
 
 
-def hiding_biases(problem: Problem) -> list[Array | Formula[Array]]:
+def _hiding_biases(problem: Problem) -> list[Array | Formula[Array]]:
     """Those that may well be additive masks, and cost little to look at.
 
     An array that all heads share is read once to plan, and once for each head to attend. One with a head axis is
