@@ -34,6 +34,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_programs():
+    """Each holds many memory mappings, and Linux allows a process only 65,530."""
+    yield
+    jax.clear_caches()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a CUDA GPU")

@@ -3,7 +3,6 @@ import shutil
 import string
 
 import huggingface_hub
-import jax
 import pytest
 import tokenizers
 
@@ -20,13 +19,6 @@ def pytest_itemcollected(item):
     on_kernels = any(parameters.get(name, "xla") != "xla" for name in ("implementation", "native", "kernel"))
     if item.get_closest_marker("download") or (on_kernels and item.originalname != QUICK_ON_KERNELS):
         item.add_marker(pytest.mark.slow)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def release_compiled_programs():
-    """Each holds many memory mappings, and Linux allows a process only 65,530."""
-    yield
-    jax.clear_caches()
 
 
 @functools.cache
