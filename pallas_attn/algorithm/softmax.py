@@ -87,7 +87,8 @@ class OnlineSoftmax:
         row_max = jnp.maximum(self.row_max, scores.max(-1))
         softmax = dataclasses.replace(self, row_max=row_max, stale_max=self._next_stale_max(row_max, units))
         if self.fused:
-            rescale = jnp.exp2(self._base(self._level, units) - self._base(softmax._level, units))
+            base = self._base(softmax._level, units)
+            rescale = jnp.exp2(self._base(self._level, units) - base)
         else:
             rescale = jnp.exp2((self._level - softmax._level) * units.rate)
         exponents = softmax._exponents(scores, units, spread)
