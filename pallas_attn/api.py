@@ -140,7 +140,8 @@ def dot_product_attention(
         reproducible: Whether gradients must be identical, bit for bit, from run to run.
         precision: For float32, as in `jnp.matmul`: TF32 on a GPU, unless this or `jax.default_matmul_precision` asks
             for "highest".
-        implementation: "hopper", "ampere", "xla" or "reference". `None` takes the fastest that supports the call.
+        implementation: "blackwell", "hopper", "ampere", "xla" or "reference". `None` takes the fastest that
+            supports the call, but never "blackwell", which no card has run yet.
         tuning: Overrides for the tile sizes.
 
     Returns:
