@@ -48,6 +48,16 @@ def test_a_growing_maximum_is_followed_late_and_saved_exactly(dtype, error, fuse
     np.testing.assert_array_equal((factors[1:] != 1).sum(0), [0, 0, 1, 2, 4, 0])
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_log_sum_of_a_sharp_row_is_not_rounded(fused):
+    greatest = np.linspace(0, 5, 100, dtype=np.float32)
+    softmax = OnlineSoftmax.start(jnp.zeros(100), jnp.bfloat16, fused=fused).lazy(jnp.exp2)
+    for scores in (greatest * 0, greatest):
+        softmax, weights, _ = softmax.absorb(scores[:, None], Units(), lambda x: x[:, None])
+        softmax = softmax.count(weights.astype(jnp.bfloat16).astype(jnp.float32))
+    np.testing.assert_allclose(softmax.finish(Units(), None)[1].log_sum, np.log2(1 + np.exp(-greatest)), atol=1e-5)
+
+
 def test_float16_weights_stay_finite_where_the_scores_are_rounded_coarsely():
     first = np.float32(2 ** np.linspace(22, 26.5, 500))
     tiles = np.stack([first, first + 5])[..., None]

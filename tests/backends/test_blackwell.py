@@ -16,7 +16,7 @@ on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs t
 
 
 def test_two_scorers_and_one_backward_pass(blackwell):
-    """The scores grow along the keys, so the second step rescales. At this size dQ overwrites dP."""
+    """The last queries have their greatest scores in the second step. dQ overwrites dP at this size."""
     q, k, v = qkv(T=136, D=128)
     k[:, 128:] = 2 * q[:, 128:]
     check(blackwell, q, k, v, is_causal=True)
@@ -42,6 +42,11 @@ def test_decoding_alternates_between_the_slots(blackwell):
     k[:, 650:] = v[:, 650:] = np.nan
     rules = {"is_causal": True, "query_offset": 647, "key_value_seq_lengths": np.array([650])}
     check(blackwell, q, k, v, slopes=np.float32([0.1, 0.01]), tuning=Tuning(forward=Tiles(splits=2)), **rules)
+
+
+@slow
+def test_one_pass_in_steps_of_64_queries(blackwell):
+    check(blackwell, *qkv(T=136, D=128), bias=normal(3, 136, 136))
 
 
 @slow
