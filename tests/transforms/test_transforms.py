@@ -117,7 +117,7 @@ def test_export_for_a_gpu_and_a_cpu_at_once():
 
 @pytest.mark.slow
 def test_the_kernels_lower_under_a_users_strictest_settings():
-    step = jax.jit(jax.grad(functools.partial(loss, implementation=None)))
+    step = jax.jit(jax.grad(functools.partial(loss, implementation="hopper")))
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.checking_leaks():
         assert "mosaic_gpu" in step.trace(*inputs()).lower(lowering_platforms=("cuda",)).as_text()
 
