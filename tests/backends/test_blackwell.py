@@ -1,5 +1,7 @@
 """The paths of the Blackwell kernels. On a B200 the rest of the suite runs on them too."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -64,8 +66,10 @@ def test_a_default_call_names_it_and_does_not_use_it(monkeypatch):
 @pytest.mark.parametrize(("card", "reason"), [("hopper", "needs a B200 or B300"), ("blackwell", "do not fit")])
 def test_it_says_why_it_declines(monkeypatch, card, reason):
     monkeypatch.setattr(interpreter.Target, "of", lambda *_: interpreter.CARDS[card])
+    shapes = itertools.product((1, 2), (1, 2), [136], [136])
+    biases = tuple(normal(3, *shape, dtype="float32") for shape in shapes)
     with pytest.raises(NotImplementedError, match=reason):
-        pallas_attn.choose_implementation(*qkv(T=1, S=64, D=576, Dv=512), implementation="blackwell")
+        pallas_attn.choose_implementation(*qkv(B=2, H=2, D=576, Dv=512), biases, implementation="blackwell")
 
 
 @slow

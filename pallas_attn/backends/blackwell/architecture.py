@@ -36,7 +36,7 @@ def forward_tiles(problem: Problem) -> list[tuple[int, int]]:
     """Two scorers visit the same tiles, which wastes work where a row sees few."""
     rules, left = problem.operands.where(lambda _, declaration: declaration.hides).leaves(), problem.settings.left
     has_long_rows = all(x.shape[-2] == 1 for x in rules) and (left is None or left >= 1024)
-    return [(256, 128), (256, 64)] * (problem.queries > ROWS and has_long_rows) + [(128, 128), (128, 64)]
+    return [(256, 128), (256, 64)] * (problem.queries > ROWS and has_long_rows) + [(128, 128), (128, 64), (128, 32)]
 
 
 def backward_tiles(problem: Problem, computes: Pass) -> list[tuple[int, int]]:
@@ -66,7 +66,7 @@ def _first_that_fits(kernels: Iterator[Kernel], target: Target) -> Kernel | None
 
 def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
     out, columns, scorers = spec.outputs.out, spec.grid.columns, spec.grid.rows // ROWS
-    if spec.grid.rows not in (128, 256) or columns not in (64, 128):
+    if spec.grid.rows not in (128, 256) or columns not in (32, 64, 128):
         return None
     if forward.SLOTS * columns + scorers * out.shape[-1] > COLUMNS:
         return None
@@ -95,6 +95,8 @@ def forward_kernel(spec: ForwardSpec, target: Target) -> Kernel | None:
     ]
     if scorers == 1:  # Two would wait for each other at a single stage.
         choices += [Depths(resident=1, k_or_q=2, v_or_do=n, biases=1) for n in (2, 1)]
+    if columns == 32:
+        choices += [Depths(resident=1, k_or_q=1, v_or_do=1, biases=1)]
     pipelines = _pipelines(spec, choices, spec.problem.settings.tuning.forward.stages)
     return _first_that_fits((build(pipeline, n) for pipeline in pipelines for n in (128, 64)), target)
 

@@ -68,7 +68,7 @@ def _acc_of(scratch: Scratch, spec: Spec, scorer: Index) -> Ref:
 
 def issue(issuer: Worker, _: Attended[Output], scratch: Scratch) -> None:
     spec, shared, scorers = issuer.spec, issuer.shared, issuer.pipeline.consumers
-    ahead = SLOTS // scorers  # By so many steps S runs ahead of P·V.
+    ahead = min(SLOTS // scorers, shared.k_or_q.depth)  # By so many steps S runs ahead of P·V.
 
     def run_work_tile(work: Array, first: Array) -> Array:
         end = first + issuer.take_steps(work)
