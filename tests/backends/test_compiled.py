@@ -13,14 +13,23 @@ WORKLOADS = {w.name: w for w in GPU} | {
     "bias-256": Workload("", 2, 1000, 4, 256, 2, causal=True, documents=300, bias="learned"),
 }
 CASES = {
-    "H100": ["dense-64", "dense-256", "packed", "packed-bias", "relative", "decode-4"],
+    "H100": ["dense-64", "dense-256", "packed", "packed-bias", "relative", "decode-4", "bias-t5", "paged-1"],
     "A100": ["packed"],
     "RTX 4090": ["bias-256"],
     "B200": ["bert-dropout"],
 }
 
 
-@pytest.mark.parametrize(("card", "name"), [(card, name) for card, names in CASES.items() for name in names])
+QUICK = {("H100", "packed"), ("A100", "packed")}
+
+
+def each_case(cases):
+    pairs = [(card, name) for card, names in cases.items() for name in names]
+    params = [pytest.param(*pair, marks=[] if pair in QUICK else pytest.mark.slow) for pair in pairs]
+    return pytest.mark.parametrize(("card", "name"), params)
+
+
+@each_case(CASES)
 def test_kernels_stay_in_registers_and_in_linear_memory(card, name):
     w = WORKLOADS[name]
     program = compiled.elsewhere(compiled.workload, card, w)
@@ -36,6 +45,25 @@ def test_kernels_stay_in_registers_and_in_linear_memory(card, name):
     assert program.scratch_bytes <= (1.3 * d_query + 2 * d_bias + 2**25 if w.backward else 2**24)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["vit-257", "dit", "packed-bias"])
+def test_hopper_pads_no_tensor_and_keeps_no_float32_copy_of_a_sparse_bias(name):
+    w = WORKLOADS[name]
+    program = compiled.elsewhere(compiled.workload, "H100", w)
+    query = 2 * w.batch * w.tokens * w.heads * w.size
+    # The remainder and the statistics, and for the bias a float32 dQ. One padded tensor would be a query more.
+    assert program.scratch_bytes < query * (3 if w.bias else 1)
+
+
+@each_case({"H100": ["paged-int8-4", "float8-1"], "A100": ["paged-int8-4"]})
+def test_an_8_bit_cache_is_not_copied(card, name):
+    w = WORKLOADS[name]
+    program = compiled.elsewhere(compiled.workload, card, w)
+    assert [kernel.spilled_bytes for kernel in program.kernels] == [0]
+    assert program.scratch_bytes < 0.05 * 2 * w.batch * w.tokens * w.key_heads * w.size
+
+
+@pytest.mark.slow
 def test_blackwells_softmax_fits_under_its_matmuls():
     program = compiled.elsewhere(compiled.workload, "B200", WORKLOADS["dense-128"], "blackwell")
     assert [kernel.tcgen05.matmuls for kernel in program.kernels] == [2, 5]
@@ -52,6 +80,7 @@ def test_blackwells_loops_stay_in_registers(name):
     assert all(kernel.tcgen05.spill_accesses <= 4 for kernel in program.kernels), program.kernels
 
 
+@pytest.mark.slow
 def test_each_layer_reuses_the_scratch_of_the_last():
     w, layers = WORKLOADS["relative-baseline"], 8
     program = compiled.elsewhere(compiled.stack, w, layers)
@@ -61,6 +90,7 @@ def test_each_layer_reuses_the_scratch_of_the_last():
     assert program.scratch_bytes < (layers + 8) * activation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", ["Explicit", "Auto"])
 def test_a_million_tokens_on_eight_h100s(axis_type):
     w = dataclasses.replace(WORKLOADS["packed"], batch=1, tokens=2**20)

@@ -264,7 +264,7 @@ def _interpreted(call):
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
             return STOCK_RUN(call, "cuda", *leaves)
 
-    return jax.jit(traced)
+    return jax.jit(traced, compiler_options={"xla_allow_excess_precision": False})  # A kernel's casts all round.
 
 
 def _run(call, platform, *leaves):
