@@ -177,3 +177,22 @@ def test_a_default_flax_layer_trains_through_the_kernels_like_the_stock_one(kern
         got = list(losses(attention_fn=flax_attention_fn(implementation=kernel)))
     assert want[-1] < 0.95 * want[0]
     np.testing.assert_allclose(got, want, rtol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("hidden", ["queries that see only a sink", "a document without queries"])
+def test_float32_gradients_ignore_huge_tokens_that_take_no_part(kernel, hidden):
+    (q, k, v), d_out = qkv(T=72, dtype="float32"), normal(9, 1, 72, 1, 32, dtype="float32")
+    x, ids = {"q": q, "k": k, "v": v, "sinks": np.float32([0.5])}, runs((0, 30), (2, 30), (1, 12))[None]
+    is_sink = "sink" in hidden
+    options = {"query_seq_lengths": np.array([60])} if is_sink else {"segment_ids": (ids // 2 * 2, ids)}
+    want = truth(x, d_out, **options)
+    (q if is_sink else k)[:, 60:] = 1e12
+    assert_tf32(ours(kernel, x, d_out, **options), {name: want[name] for name in ("out", *"qkv")})
+
+
+@slow
+def test_float32_weights_sum_to_one_at_large_scores_from_small_keys(kernel):
+    q, k, v = qkv(T=72, dtype="float32")
+    got = ours(kernel, {"q": q * np.float32(1e9), "k": k / 100, "v": v}, np.ones_like(q))
+    np.testing.assert_allclose(got["v"].sum(1), 72, rtol=0.01)

@@ -1,10 +1,11 @@
 """The ways in which the kernels save bytes on a dense bias: bundles, and a pass of its own for the gradient."""
 
+import jax
 import numpy as np
 import pytest
 
-from pallas_attn import Tiles, Tuning
-from tests.support.compare import check, normal, qkv
+from pallas_attn import Tiles, Tuning, dot_product_attention
+from tests.support.compare import assert_close, check, normal, qkv
 from tests.support.options import options_for
 
 slow = pytest.mark.slow
@@ -54,3 +55,14 @@ def test_a_pass_of_its_own_for_the_gradient(kernel, shape, dtype, names):
     q, k, v = qkv(B=2, T=136, S=72, H=2, K=1)
     bias, tuning = normal(3, *shape, 136, 72, dtype=dtype), Tuning(backward=Tiles(bias_pass=True))
     check(kernel, q, k, v, bias=bias, tuning=tuning, **options_for(names, q, k))
+
+
+@slow
+def test_under_vmap_a_bundle_does_not_add_up_the_gradients_of_two_elements(kernel):
+    tensors, bias = [x.reshape(2, 3, 24, 1, 32) for x in qkv(B=6, T=24)], normal(3, 24, 24, dtype="float32")
+
+    def d_bias(**options):
+        loss = lambda bias, q, k, v: (dot_product_attention(q, k, v, bias, **options) * q).astype("float32").sum()
+        return jax.vmap(jax.grad(loss), (None, 0, 0, 0))(bias, *tensors)
+
+    assert_close(d_bias(implementation=kernel, tuning=bundled(2)), d_bias(implementation="reference"), 7e-3)

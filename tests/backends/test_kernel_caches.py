@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_attn import Paged, Quantized, RelativeBias, Tiles, Tuning, dot_product_attention
+from pallas_attn import Paged, Quantized, RelativeBias, Tiles, Tuning, choose_implementation, dot_product_attention
 from tests.support.compare import TOLERANCE, assert_close, normal, qkv
 
 slow = pytest.mark.slow
@@ -91,3 +91,19 @@ def test_large_heads(implementation, D, Dv, K):
     q, k, v = qkv(B=2, T=1, S=320, H=4, K=K, D=D, Dv=Dv)
     options = {"bias": normal(3, 4, 1, 320), "sinks": np.float32([0, 1, 2, 3]), "return_residual": True}
     assert_decodes(implementation, q, stored(k, 32, None), stored(v, 32, None), **options)
+
+
+@slow
+def test_wide_values_whose_halves_suit_no_copy_are_gathered(every):
+    q, k, v = qkv(B=2, T=1, S=320, Dv=288)
+    assert_decodes(every, q, stored(k, 16, None), stored(v, 16, "int8"))
+
+
+def test_ampere_declines_pages_with_too_few_bytes(every):
+    q, k, _ = qkv(B=2, T=1, S=320)
+    cache, _ = stored(k, 16, "int8")
+    if every == "ampere":
+        with pytest.raises(NotImplementedError, match="do not fit"):
+            choose_implementation(q, cache, cache, implementation=every)
+    else:
+        assert choose_implementation(q, cache, cache, implementation=every).name == every

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jax import lax
 
 from pallas_attn.backends.ampere import backward, forward
-from pallas_attn.backends.ampere.block import Block, SharedMemory
+from pallas_attn.backends.ampere.block import Block, SharedMemory, can_copy
 from pallas_attn.backends.mosaic.architecture import Buffers, Kernel
 from pallas_attn.backends.mosaic.layouts import MmaLayout, TileLayout
 from pallas_attn.backends.mosaic.refs import size_of
@@ -49,7 +49,7 @@ def _kernel[Outputs](
             None,
         )
 
-    if spec.grid.rows not in (64, 128) or spec.grid.columns not in (32, 64, 128):
+    if spec.grid.rows not in (64, 128) or spec.grid.columns not in (32, 64, 128) or not can_copy(spec):
         return None
     for stages in (min(tuning.stages or 2, 2), 1):
         shared = SharedMemory.allocate(spec, stages, has_tma=target.capability >= (9,))

@@ -42,6 +42,12 @@ class Landing(NamedTuple):
         return self._replace(tiles=Tensors._make(x.at[step & (x.shape[0] - 1)] for x in self.tiles))
 
 
+def can_copy(spec: Spec) -> bool:
+    """Pages of 16 tokens of a small 8-bit head have too few bytes to share among the warps."""
+    pieces = (piece_size(storage, spec.grid.columns) for storage in spec.storages)
+    return all(_swizzle(x, piece) >= 32 for x, piece in zip(spec.streamed, pieces, strict=True))
+
+
 def _swizzle(x: Array, rows: int) -> int:
     """A copy of so many rows must give each of four warps a part that is 8 rows high and a swizzle wide."""
     return swizzle_for(x.shape[-1] // (1 if rows % 32 == 0 else 2), x.dtype)

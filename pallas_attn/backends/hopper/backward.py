@@ -33,7 +33,11 @@ class Scratch(NamedTuple):
 
 def summed_by_bundle(spec: Spec, outputs: BackwardOutputs[OutputSpec]) -> OutputSpec | None:
     """The gradient that goes through `Scratch.bundle_sum`."""
-    shared = (x for x in outputs.dense.leaves() if bundles.sharing(x.outer, spec.problem.batch) >= spec.members > 1)
+    shared = (
+        x
+        for x in outputs.dense.leaves()
+        if spec.members > 1 and bundles.share(x.outer, spec.problem.batch, spec.members)
+    )
     return next(shared, None)
 
 

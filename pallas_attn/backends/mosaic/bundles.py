@@ -17,10 +17,12 @@ from pallas_attn.core.problem import Problem
 MOST_KEYS_IF_RULES_DIFFER = 1024
 
 
-def sharing(outer: Shape, batch: Shape) -> int:
-    """How many neighbouring batch indices share each entry of an operand with the axes `outer`, `[*b, h]`."""
+def share(outer: Shape, batch: Shape, members: int) -> bool:
+    """Whether all members of every bundle have the same entry of an array with the axes `outer`, `[*b, h]`."""
     last_own = max((axis for axis, size in enumerate(outer[:-1]) if size > 1), default=-1)
-    return math.prod(batch[last_own + 1 :])
+    run = math.prod(batch[last_own + 1 :])
+    # Only the last bundle of all may be short. It repeats its last member.
+    return run % members == 0 or run == math.prod(batch) >= 2 * members
 
 
 def has_sparse_rows(problem: Problem) -> bool:
@@ -34,12 +36,8 @@ def sizes(problem: Problem, aux: AuxInputs, *, most: int, asked: int | None, wor
     """The numbers of members to try, from the fastest. `most` is what the registers hold."""
     if not aux.of(AuxKind.TILE):
         return [1]
-    run, batch_size = (
-        min(sharing(x.outer, problem.batch) for x in aux.of(AuxKind.TILE, AuxKind.STRIP)),
-        math.prod(problem.batch),
-    )
-    # Only the last bundle of all may be short. It repeats its last member.
-    possible = [n for n in (4, 2) if n <= most and (run % n == 0 or run == batch_size >= 2 * n)]
+    biases = aux.of(AuxKind.TILE, AuxKind.STRIP)
+    possible = [n for n in (4, 2) if n <= most and all(share(x.outer, problem.batch, n) for x in biases)]
     if asked:
         return [*(n for n in possible if n <= asked), 1]
     return [*(n for n in possible if work_tiles >= n * cores and not has_sparse_rows(problem)), 1]

@@ -26,7 +26,8 @@ def in_place(problem: Problem) -> Problem:
     def prepare(array: Array, storage: Storage) -> tuple[Array, Storage, Array | None]:
         scales, is_float32 = storage.scales, problem.query.dtype == jnp.float32
         has_known_dtype = not is_float32 and (scales is None or array.dtype in EIGHT_BITS)
-        if not (has_known_dtype and array.shape[-1] % 32 == 0 and storage.page % LEAST_PAGE == 0):
+        granule = 32 if array.shape[-1] <= 256 else 64  # Wide values are read in halves.
+        if not (has_known_dtype and array.shape[-1] % granule == 0 and storage.page % LEAST_PAGE == 0):
             return storage.expand(array, lengths).astype(problem.query.dtype), Storage(), None
         by_key_head = None if scales is None else per_query(scales[..., 0]).mT
         return array, dataclasses.replace(storage, scales=None), by_key_head

@@ -8,6 +8,7 @@ backward, each key head has one set of scales, taken from the tokens that can re
 """
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -17,8 +18,8 @@ from jax import Array
 from pallas_attn.algorithm import block_sparsity, dropout, scores
 from pallas_attn.algorithm.block_sparsity import TileGrid
 from pallas_attn.backends.mosaic.aux_inputs import Gains
-from pallas_attn.core.arrays import per_query, per_token, power_of_two, round_to
-from pallas_attn.core.passes import BackwardStats, Cotangents
+from pallas_attn.core.arrays import is_dense, per_query, per_token, power_of_two, round_to
+from pallas_attn.core.passes import Attended, BackwardStats, Cotangents
 from pallas_attn.core.problem import Problem
 
 PEAK = 2.0**14  # What a greatest magnitude is scaled to, or up to twice that. Float16 ends just below 2**16.
@@ -33,15 +34,25 @@ def _for_query_heads(x: Array, problem: Problem) -> Array:
     return jnp.repeat(x, problem.heads // x.shape[-3], axis=-3)
 
 
+def _token_scales(x: Array) -> Array:
+    peak = _peak(x)
+    fits = (peak == 0) | ~jnp.isfinite(peak) | ((peak >= LEAST_PEAK) & (peak < 2 * PEAK))
+    return jnp.where(fits, 1, power_of_two(peak) / PEAK)
+
+
+def _as_going_forward(x: Array) -> Array:
+    """With the subnormals that the forward pass had. Large scores must come out the same in both passes."""
+    least = _token_scales(x) * 2.0**-24
+    return jnp.where(abs(x) < least * 2**10, jnp.round(x / least) * least, x)
+
+
 def for_forward(problem: Problem) -> Problem:
     """The same problem in 16 bits."""
     if problem.query.dtype != jnp.float32:
         return problem
 
     def narrow(x: Array) -> tuple[Array, Array]:
-        peak = _peak(x)
-        fits = (peak == 0) | ~jnp.isfinite(peak) | ((peak >= LEAST_PEAK) & (peak < 2 * PEAK))
-        scales = jnp.where(fits, 1, power_of_two(peak) / PEAK)
+        scales = _token_scales(x)
         return (x / scales).astype(jnp.float16), _for_query_heads(per_query(scales[..., 0]), problem)
 
     query, query_scales = narrow(problem.query)
@@ -71,10 +82,15 @@ def for_backward(problem: Problem, cotangents: Cotangents[Array]) -> BackwardInp
     # delta must come from the same rounding of dO as dP does.
     rounded = round_to(cotangents.d_out.astype(jnp.float32), jnp.float16)
     stats = scores.backward_stats(problem, cotangents._replace(d_out=rounded))
-    live_queries = (stats.log_sum < jnp.inf) & ((per_token(_peak(cotangents.d_out)) != 0) | (stats.delta != 0))
+    has_cotangent = (per_token(_peak(cotangents.d_out)) != 0) | (stats.delta != 0)
+    live_queries = _sees_a_key(problem, cotangents.attended) & has_cotangent
     live_keys = _seen_keys(problem, live_queries)
-    query, d_out = (_scaled(x, per_token(live_queries), problem) for x in (problem.query, cotangents.d_out))
-    key, value = (_scaled(x, live_keys, problem) for x in (problem.key, problem.value))
+    query = _scaled(problem.query, per_token(live_queries), problem, as_going_forward=True)
+    key = _scaled(problem.key, live_keys, problem, as_going_forward=True)
+    value, d_out = (
+        _scaled(problem.value, live_keys, problem),
+        _scaled(cotangents.d_out, per_token(live_queries), problem),
+    )
 
     def norm(x: _Scaled) -> Array:
         return per_token(jnp.linalg.vector_norm(x.values.astype(jnp.float32), axis=-1, keepdims=True))
@@ -101,22 +117,36 @@ def _per_key_head(x: Array, problem: Problem) -> Array:
     return _for_query_heads(greatest[..., None, None], problem)
 
 
-def _scaled(x: Array, live: Array, problem: Problem) -> _Scaled:
+def _scaled(x: Array, live: Array, problem: Problem, *, as_going_forward: bool = False) -> _Scaled:
     if x.dtype == jnp.float16:
         return _Scaled(x, jnp.ones((1,) * x.ndim, jnp.float32))
     scale = power_of_two(_per_key_head(per_token(jnp.where(live, _peak(x), 0)), problem)) / PEAK
+    x = _as_going_forward(x) if as_going_forward else x
     its_heads = scale[..., :: problem.heads // x.shape[-2], :, :]
     return _Scaled(jnp.where(live, x / per_token(its_heads), 0).astype(jnp.float16), scale)
 
 
+def _sees_a_key(problem: Problem, attended: Attended[Array]) -> Array:
+    row_max, log_sum = attended.stats
+    if (sinks := problem.operands.sinks) is None:
+        return log_sum > -jnp.inf
+    is_greatest = row_max * scores.Units.of(problem).factor - sinks < 1
+    return (log_sum > -jnp.inf) & ~(is_greatest & (log_sum == 0) & (per_token(_peak(attended.out)) == 0))
+
+
 def _seen_keys(problem: Problem, live_queries: Array) -> Array:
-    """`[*B, S, K, 1]`: False for keys that no live query can see."""
+    """`[*B, S, K, 1]`: False for keys that some one rule hides from every live query."""
     live, operands = live_queries.any(-3, keepdims=True), problem.operands
     ends = jnp.where(live, jnp.arange(1, problem.queries + 1, dtype=jnp.int32)[:, None], 0)
-    segments = None if operands.query_segments is None else jnp.where(live, operands.query_segments, -1)
-    living = problem.with_operands(query_lengths=ends.max(-2, keepdims=True), query_segments=segments)
+    living = problem.with_operands(
+        query_lengths=ends.max(-2, keepdims=True),
+        mask=operands.mask & live if operands.mask is not None and is_dense(operands.mask) else operands.mask,
+    )
     grid = TileGrid(queries=problem.queries, keys=problem.keys, rows=problem.queries, columns=1)
     seen = block_sparsity.classify(living, grid).nonempty
+    if operands.query_segments is not None:  # The block mask knows only the range of the queries' ids.
+        is_among = jnp.vectorize(functools.partial(jnp.isin, method="sort"), signature="(s),(t)->(s)")
+        seen &= is_among(operands.key_segments, jnp.where(live, operands.query_segments, -1).mT)
     for bias in operands.biases:
         seen &= ~(bias <= scores.LOWEST).all(-2, keepdims=True)
     seen = jnp.broadcast_to(seen, (*problem.batch, problem.heads, 1, problem.keys))
