@@ -109,8 +109,9 @@ def _wgmma(interpreter, eqn, token, *values):
                 window = Window(thread, *factor)
                 window.note_async_read(eqn.source_info)
                 shared.append((window, window.read()))
-            matrices.append(np.asarray(shared[-1][1] if isinstance(factor, tuple) else factor, np.float32))
-        total.write(total.read() + matrices[0] @ matrices[1])
+            matrices.append(np.asarray(shared[-1][1] if isinstance(factor, tuple) else factor, np.float64))
+        # Rounded once, so that as on the card a·bᵀ and b·aᵀ agree in every bit.
+        total.write((total.read() + matrices[0] @ matrices[1]).astype(np.float32))
         in_flight[thread].append((total.key, shared, eqn.source_info))
 
     return on_host(interpreter, token, issue, *operands)
