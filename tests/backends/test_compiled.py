@@ -13,7 +13,7 @@ WORKLOADS = {w.name: w for w in GPU} | {
     "bias-256": Workload("", 2, 1000, 4, 256, 2, causal=True, documents=300, bias="learned"),
 }
 CASES = {
-    "H100": ["dense-64", "dense-256", "packed", "packed-bias", "relative", "decode-4", "bias-t5", "paged-1"],
+    "H100": ["dense-64", "dense-256", "packed", "packed-bias", "relative", "decode-4", "paged-1"],
     "A100": ["packed"],
     "RTX 4090": ["bias-256"],
     "B200": ["bert-dropout"],
@@ -43,6 +43,17 @@ def test_kernels_stay_in_registers_and_in_linear_memory(card, name):
     d_query = 4 * w.batch * w.tokens * w.heads * w.size
     d_bias = 4 * w.heads * w.tokens**2 * (w.bias == "learned")
     assert program.scratch_bytes <= (1.3 * d_query + 2 * d_bias + 2**25 if w.backward else 2**24)
+
+
+@pytest.mark.slow
+def test_a_shared_bias_goes_through_one_backward_kernel_in_bundles_of_two():
+    forward, backward = compiled.elsewhere(compiled.workload, "H100", WORKLOADS["bias-t5"]).kernels
+    # A step of one row takes 512 + 32 tensor cycles going forward and 640 going backward, and may spill as above.
+    for kernel, cycles in ((forward, 544), (backward, 640)):
+        (loop,) = kernel.loops
+        assert not kernel.serialised
+        assert loop.tensor_cycles == 2 * cycles
+        assert loop.spill_accesses <= 2 * 4
 
 
 @pytest.mark.slow

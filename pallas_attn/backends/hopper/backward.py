@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.backends.hopper.matmul import add_inner_products, add_weighted
-from pallas_attn.backends.mosaic import bundles
+from pallas_attn.backends.mosaic import bundles, compat
 from pallas_attn.backends.mosaic.head_tile import HeadTile, RowGradients, each_bundle
 from pallas_attn.backends.mosaic.outputs import BackwardOutputs, Output, OutputSpec, Sums
 from pallas_attn.backends.mosaic.refs import Ref, Window, span
@@ -49,7 +49,7 @@ def _early_columns(pipeline: Pipeline) -> int:
     tiles = columns + spec.members * spec.computes.accumulator_width(spec.problem) // 2
     # What else the loop holds: addresses, barriers' phases, and a row's length or a cap's tanh.
     reserve = 48 if pipeline.cleans else 40 if spec.problem.settings.soft_cap else 32
-    spare = pipeline.registers.consumer - tiles - reserve
+    spare = pipeline.registers.consumer - tiles - reserve - 8 * (compat.HOISTS_MORE and columns > 64)
     return max(n for n in (0, columns // 2, columns) if n // 4 <= max(spare, 0))
 
 

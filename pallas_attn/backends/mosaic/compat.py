@@ -15,6 +15,9 @@ from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from pallas_attn.backends.mosaic.refs import Ref
 
+# From this release on, a loop over tiles of 128 columns keeps about 8 more addresses in registers.
+HOISTS_MORE = jax.__version_info__ >= (0, 12, 2)
+
 
 @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
 def claim(_: mgpu.LaunchContext, counter: ir.Value, mailbox: ir.Value) -> None:
