@@ -52,10 +52,17 @@ def test_a_mistake_names_its_cause(cause, arguments):
         dot_product_attention(**{"query": Q, "key": K, "value": V} | arguments)
 
 
-@pytest.mark.parametrize(("cause", "shape"), [("precision", {"dtype": "float32"}), ("256", {"D": 264})])
+@pytest.mark.parametrize(("cause", "shape"), [("precision", {"dtype": "float32"}), ("256", {"D": 584})])
 def test_a_named_kernel_refuses_what_it_cannot_run(cause, shape):
     with pytest.raises(NotImplementedError, match=cause):
         dot_product_attention(*qkv(**shape), precision="highest", implementation="hopper")
+
+
+def test_a_named_kernel_refuses_gradients_of_heads_that_it_only_decodes():
+    q, k, v = qkv(T=24, D=272)
+    loss = lambda q: dot_product_attention(q, k, v, implementation="ampere").astype("float32").sum()
+    with pytest.raises(NotImplementedError, match="256"):
+        jax.jit(jax.grad(loss)).trace(q).lower(lowering_platforms=("cuda",))
 
 
 def test_a_named_kernel_refuses_a_cpu():

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+import jax
 import pytest
 
 from bench.workloads import GPU, Workload
@@ -114,4 +115,6 @@ def test_a_million_tokens_on_eight_h100s(axis_type):
     assert not re.search("all-gather|all-to-all", program.hlo)
     assert not re.search(rf"\[[\d,]*{w.tokens}", program.hlo), "some array has the whole length"
     float32_queries_of_one_device = 4 * w.tokens // 8 * w.heads * w.size
-    assert program.scratch_bytes < 4 * float32_queries_of_one_device
+    # From 0.12.2 on, XLA keeps buffers of their own for the keys and values in transit.
+    in_transit = 2 * 2 * w.tokens // 8 * w.key_heads * w.size * (jax.__version_info__ >= (0, 12, 2))
+    assert program.scratch_bytes < 4 * float32_queries_of_one_device + in_transit

@@ -66,3 +66,8 @@ def test_under_vmap_a_bundle_does_not_add_up_the_gradients_of_two_elements(kerne
         return jax.vmap(jax.grad(loss), (None, 0, 0, 0))(bias, *tensors)
 
     assert_close(d_bias(implementation=kernel, tuning=bundled(2)), d_bias(implementation="reference"), 7e-3)
+
+
+@slow
+def test_a_bias_narrower_than_a_tile_gets_its_whole_gradient(kernel):
+    check(kernel, *qkv(T=16), bias=normal(3, 16, 16))

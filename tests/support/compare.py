@@ -66,12 +66,16 @@ def check(implementation, q, k, v, oracle="reference", **options):
     if hasattr(options.get("scale"), "shape"):
         x["scale"] = options.pop("scale")
     got = results(x, q.dtype, implementation=implementation, **options)
-    want = results({name: a.astype(np.float32) for name, a in x.items()}, q.dtype, implementation=oracle, **options)
+    wide = {name: a.astype(np.float32) for name, a in x.items()}
+    want = results(wide, q.dtype, implementation=oracle, **options)
 
     # These gradients are sums of terms that cancel, so rounding is measured against the size of the terms.
     terms = max(np.linalg.norm(want["q"]), np.linalg.norm(want["k"]))
     floors = dict.fromkeys(LEARNED, terms) | {"slopes": terms * max(q.shape[-3], k.shape[-3]) / 3}
     floors["scale"] = terms * 4 / abs(float(x.get("scale", 1)) or 1)
+    if x.get("scale", 1) == 0:  # That is 0 / 0, so take its limit.
+        near = results(wide | {"scale": np.float32(1e-4)}, q.dtype, implementation=oracle, **options)
+        floors["scale"] = max(np.linalg.norm(near["q"]), np.linalg.norm(near["k"])) * 4 / 1e-4
     for name, value in got.items():
         like = x.get(name, q)
         assert value.dtype == (np.float32 if name == "lse" else like.dtype), name

@@ -159,7 +159,9 @@ class Backward:
 
         def dense(gradient: ShapeDtypeStruct, operand: Array) -> OutputSpec:
             outer, (rows, columns) = gradient.shape[:-2], grid.extent
-            spec = in_place(outer, round_up(rows, aux.row_multiple), round_up(columns, max(aux.column_multiple, 32)))
+            # A store that starts past an array only one panel wide lands inside it. Adding zeros there does no harm.
+            multiple = grid.columns if computes is Pass.D_BIAS else max(aux.column_multiple, 32)
+            spec = in_place(outer, round_up(rows, aux.row_multiple), round_up(columns, multiple))
             if computes is not Pass.D_BIAS:
                 return spec
             return dataclasses.replace(spec, accumulated=False, dtype=operand.dtype if self.is_final else jnp.float32)
