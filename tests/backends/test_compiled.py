@@ -47,6 +47,14 @@ def test_kernels_stay_in_registers_and_in_linear_memory(card, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["window-cap", "bert-128"])
+def test_a_backward_kernel_that_is_short_of_registers_compiles_at_head_size_128(name):
+    w = dataclasses.replace(WORKLOADS[name], size=128)
+    kernels = compiled.elsewhere(compiled.workload, "H100", w).kernels
+    assert [kernel.serialised for kernel in kernels] == [False, False]
+
+
+@pytest.mark.slow
 def test_a_shared_bias_goes_through_one_backward_kernel_in_bundles_of_two():
     forward, backward = compiled.elsewhere(compiled.workload, "H100", WORKLOADS["bias-t5"]).kernels
     # A step of one row takes 512 + 32 tensor cycles going forward and 640 going backward, and may spill as above.

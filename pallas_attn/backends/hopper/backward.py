@@ -47,10 +47,12 @@ def _early_columns(pipeline: Pipeline) -> int:
     if Pass.DK not in spec.computes:
         return columns
     tiles = columns + spec.members * spec.computes.accumulator_width(spec.problem) // 2
-    # What else the loop holds: addresses, barriers' phases, and a row's length or a cap's tanh.
-    reserve = 48 if pipeline.cleans else 40 if spec.problem.settings.soft_cap else 32
+    # What else the loop holds: addresses, barriers' phases, and a row's length.
+    reserve = 48 if pipeline.cleans else 32
     spare = pipeline.registers.consumer - tiles - reserve - 8 * (compat.HOISTS_MORE and columns > 64)
-    return max(n for n in (0, columns // 2, columns) if n // 4 <= max(spare, 0))
+    # wgmma contracts over whole swizzled rows of 64 elements, so only multiples of 128 can be halved.
+    shares = (0, columns) if columns % 128 else (0, columns // 2, columns)
+    return max(n for n in shares if n // 4 <= max(spare, 0))
 
 
 def compute(consumer: Consumer, outputs: BackwardOutputs[Output], scratch: Scratch) -> None:
