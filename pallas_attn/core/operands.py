@@ -64,10 +64,6 @@ class Operands[T]:
             changes[operand.name] = jax.tree.map(lambda x, d=declaration: f(x, d), getattr(self, operand.name))
         return Operands(**changes)
 
-    def map_tiled(self, f: Callable[[T], T]) -> "Operands[T]":
-        """Applies `f` to those with the axes of the scores, and keeps the others."""
-        return self.map(lambda x, declaration: f(x) if declaration.tiled else x)
-
     def where(self, keep: Callable[[T, Declaration], bool]) -> "Operands[T]":
         """These operands, with `None` for those that fail the test."""
         return self.map(lambda x, declaration: x if keep(x, declaration) else None)
